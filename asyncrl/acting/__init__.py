@@ -1,0 +1,1 @@
+"""Actors, and what turns their steps into segments."""

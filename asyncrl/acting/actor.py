@@ -1,0 +1,42 @@
+"""One actor: a coroutine that asks for actions and steps its envs."""
+
+import asyncio
+
+import anyio
+
+from asyncrl.acting.dispatcher import Dispatcher, Request
+from asyncrl.envs.adapters import Envs
+
+
+class Actor:
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+        self.scope = anyio.CancelScope()
+        self.built = asyncio.Event()  # its envs exist, or never will
+        self.gone = asyncio.Event()  # they are closed
+        self._request: Request | None = None
+        self._leaving = False
+
+    @property
+    def is_waiting(self) -> bool:
+        """True when it has no step in flight."""
+        return self._request is not None and not self._request.done()
+
+    def leave(self, grace: float) -> None:
+        """Take no new step, and cancel the one in flight after `grace` seconds."""
+        self._leaving = True
+        if self._request is not None and not self._request.done():
+            self._request.set_result(None)
+        else:
+            self.scope.deadline = min(self.scope.deadline, anyio.current_time() + grace)
+
+    async def play(self, envs: Envs, dispatcher: Dispatcher, seed: int) -> None:
+        self.built.set()
+        await envs.reset(seed)
+        while not self._leaving:
+            self._request = dispatcher.request(self.slot)
+            actions = await self._request
+            if actions is None or self._leaving:
+                return
+            if await envs.step(actions) and not self._leaving:
+                await envs.restart()

@@ -1,0 +1,57 @@
+"""From the board to the recorder: every completed step is checked and counted here, once."""
+
+from collections import deque
+
+import numpy as np
+
+from asyncrl.acting.recorder import Recorder
+from asyncrl.arrays import Array, grown
+from asyncrl.envs.board import NOTHING, Board, Steps
+from asyncrl.reporting.stats import RECENT_EPISODES
+
+
+class Collector:
+    def __init__(self, board: Board, recorder: Recorder) -> None:
+        self.board = board
+        self.recorder = recorder
+        self.steps = 0
+        self.dropped_steps = 0
+        self.episodes = 0
+        self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._returns = np.zeros(0)  # so far, of each row's episode
+
+    def open(self, rows: Array, streams: Array) -> None:
+        if rows[-1] >= len(self._returns):
+            size = max(int(rows[-1]) + 1, len(self._returns) * 3 // 2)
+            self._returns = grown(self._returns, size)
+            self.board.grow(size)
+            self.recorder.grow(size)
+        self._returns[rows] = 0
+        self.recorder.open(rows, streams)
+
+    def collect(self) -> None:
+        """Record the steps on the board. An unusable one is dropped, and raises after the rest."""
+        rows = (self.board.outcome != NOTHING).nonzero()[0]
+        if not len(rows):
+            return
+        steps = self.board.take(rows)
+        self.steps += len(rows)
+        try:
+            steps.require_usable(self.board.space)
+        except ValueError:
+            good = steps.usable(self.board.space)
+            self.dropped_steps += int((~good).sum())
+            self._record(rows[good], Steps(*(column[good] for column in steps)))
+            self.recorder.close(rows[~good])
+            raise
+        self._record(rows, steps)
+
+    def _record(self, rows: Array, steps: Steps) -> None:
+        self.recorder.completed(
+            rows, steps.reward, steps.terminated, steps.truncated, steps.reached
+        )
+        self._returns[rows] += steps.reward
+        if len(finished := rows[steps.ended]):
+            self.episodes += len(finished)
+            self.recent_returns.extend(self._returns[finished].tolist())
+            self._returns[finished] = 0

@@ -1,0 +1,214 @@
+"""All the actors on one event loop, with their policy server and their link to the learner."""
+
+import asyncio
+import heapq
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import NoReturn, Self
+
+import anyio
+import numpy as np
+from anyio.abc import TaskGroup
+
+from asyncrl.acting.actor import Actor
+from asyncrl.acting.collector import Collector
+from asyncrl.acting.dispatcher import Dispatcher
+from asyncrl.acting.evaluation import Evaluation, EvaluationJob
+from asyncrl.acting.recorder import Recorder
+from asyncrl.envs.board import Board
+from asyncrl.envs.source import EnvSource, blame
+from asyncrl.errors import ObservationError
+from asyncrl.models.config import Model
+from asyncrl.models.policy import Policy
+from asyncrl.reporting.stats import CrewReport
+from asyncrl.serving.async_policy import LearnedPolicy
+from asyncrl.tasks import race, task_group
+from asyncrl.wire.connection import Connection
+
+# Rows released per turn of the loop. On the application's loop, its own work comes first.
+GUEST_ROWS_PER_TURN = 96
+OWN_ROWS_PER_TURN = 1024
+ACTORS_PER_TURN = 4  # hired or dismissed; each builds or closes envs
+
+
+@dataclass(frozen=True)
+class CrewConfig:
+    source: EnvSource
+    model: Model
+    width: int  # envs per actor
+    seed: int  # stream i is seeded with `seed + i`
+    index: int  # among the trainer's crews; 0 is the one on the application's loop
+    crews: int
+    grace: float
+
+
+class Crew:
+    def __init__(self, config: CrewConfig, group: TaskGroup) -> None:
+        self._config = config
+        self._group = group
+        is_guest = config.index == 0
+        # It has no weights until `connect` returns, and nothing acts before that.
+        policy = Policy(config.source.spaces, config.model, weights={})
+        self.policy = LearnedPolicy(policy, seed=config.seed + config.index)
+        if not is_guest:
+            self.policy.runner.inline_seconds = math.inf
+        self._connection = Connection(self.policy.adopt, lambda: self._dispatcher.wake())
+        self._uplink = self._connection.uplink
+        self._board = Board(config.source.spaces.observation_space)
+        self._collector = Collector(self._board, Recorder(self._uplink.put))
+        self._dispatcher: Dispatcher = Dispatcher(
+            self._collector,
+            self.policy.runner,
+            self._uplink,
+            config.width,
+            GUEST_ROWS_PER_TURN if is_guest else OWN_ROWS_PER_TURN,
+        )
+        self._target = 0
+        self._actors: list[Actor] = []
+        self._leavers: set[Actor] = set()
+        self._free_slots: list[int] = []
+        self._hired = 0
+        self._fault: Exception | None = None
+        self._failed = asyncio.Event()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, config: CrewConfig) -> AsyncIterator[Self]:
+        async with task_group() as group:
+            crew = cls(config, group)
+            group.start_soon(crew._dispatch)
+            yield crew
+            group.cancel_scope.cancel()
+
+    async def connect(self, address: str, identity: bytes) -> None:
+        """Join the learner, and wait for its first weights."""
+        self._group.start_soon(self._connection.serve, address, identity)
+        await self.wait_for_version(0)
+
+    async def wait_for_version(self, version: int) -> None:
+        await self._connection.wait_until(lambda: self._uplink.version >= version)
+
+    async def wait_for_fault(self) -> NoReturn:
+        """Raise the error that stops this crew, once there is one."""
+        await self._failed.wait()
+        assert self._fault is not None
+        raise self._fault
+
+    async def scale(self, actors: int) -> None:
+        """Return when the new actors' envs are built, or the leavers' envs closed."""
+        self._target = actors
+        self._uplink.envs = actors * self._config.width
+        self._uplink.hello()
+        done = asyncio.Event()
+        self._group.start_soon(self._resize, done)  # which goes on if this call is cancelled
+        await (race(done.wait, self.wait_for_fault) if actors else done.wait())
+
+    async def resume(self) -> None:
+        self._dispatcher.running = self._fault is None
+        self._uplink.holding = False
+        self._uplink.send_due()
+        self._dispatcher.wake()
+
+    async def pause(self, deliver: bool) -> CrewReport:
+        """Stop acting and let steps in flight finish. If `deliver`, empty the outbox too.
+
+        Nothing more is sent until `resume`, so the report stays in step with the learner's.
+        """
+        self._dispatcher.running = False
+        with anyio.move_on_after(self._config.grace):
+            for actor in [*self._actors, *self._leavers]:
+                while not (actor.is_waiting or actor.gone.is_set() or self._fault):
+                    await anyio.sleep(0.001)
+        self._collect()
+        self._uplink.holding = True
+        if deliver:
+            self._uplink.send_all()
+            await self._connection.wait_until(lambda: not self._uplink.unacknowledged_steps)
+        return await self.report()
+
+    async def report(self) -> CrewReport:
+        collector = self._collector
+        return CrewReport(
+            actors=len(self._actors),
+            steps=collector.steps,
+            pending_steps=collector.recorder.steps + self._uplink.steps,
+            dropped_steps=collector.dropped_steps,
+            episodes=collector.episodes,
+            recent_returns=list(collector.recent_returns),
+            inference_seconds=self._dispatcher.busy_seconds,
+            blocked_seconds=self._dispatcher.blocked_seconds,
+        )
+
+    async def evaluate(self, job: EvaluationJob) -> Evaluation:
+        return await job.run(self.policy.runner.inline_seconds)
+
+    async def _resize(self, done: asyncio.Event) -> None:
+        milestones = []
+        while len(self._actors) != self._target and not (self._fault and self._target):
+            for _ in range(min(abs(len(self._actors) - self._target), ACTORS_PER_TURN)):
+                if len(self._actors) < self._target:
+                    milestones.append(self._hire().built)
+                else:
+                    milestones.append(self._dismiss().gone)
+            await asyncio.sleep(0)
+        self._dispatcher.forget_departed()
+        for milestone in milestones:
+            await milestone.wait()
+        done.set()
+
+    def _hire(self) -> Actor:
+        config = self._config
+        in_use = len(self._actors) + len(self._leavers)
+        actor = Actor(heapq.heappop(self._free_slots) if self._free_slots else in_use)
+        first_stream = (self._hired * config.crews + config.index) * config.width
+        self._hired += 1
+        self._actors.append(actor)
+        self._group.start_soon(self._live, actor, first_stream, name="asyncrl actor")
+        return actor
+
+    def _dismiss(self) -> Actor:
+        actor = self._actors.pop()
+        if not actor.gone.is_set():
+            self._leavers.add(actor)
+            actor.leave(self._config.grace)
+        return actor
+
+    async def _live(self, actor: Actor, first_stream: int) -> None:
+        config = self._config
+        rows = self._dispatcher.rows(np.array([actor.slot]))
+        self._collector.open(rows, first_stream + np.arange(config.width))
+        try:
+            with actor.scope:
+                async with config.source.open(self._board, int(rows[0]), config.width) as envs:
+                    await actor.play(envs, self._dispatcher, config.seed + first_stream)
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._collect()
+            self._collector.recorder.close(rows)
+            self._leavers.discard(actor)
+            heapq.heappush(self._free_slots, actor.slot)
+            actor.built.set()
+            actor.gone.set()
+
+    async def _dispatch(self) -> None:
+        try:
+            await self._dispatcher.serve()
+        except Exception as error:
+            self._fail(error)
+
+    def _collect(self) -> None:
+        try:
+            self._collector.collect()
+        except ObservationError as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """Stop acting for good. The first error is the one that is reported."""
+        self._dispatcher.running = False
+        if self._fault is None:
+            name = self._config.source.name
+            self._fault = blame(name, error) if isinstance(error, ObservationError) else error
+            self._failed.set()

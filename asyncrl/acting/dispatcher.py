@@ -1,0 +1,103 @@
+"""The loop that records what actors did and tells them what to do next, a batch at a time."""
+
+import asyncio
+import time
+from collections import deque
+from typing import NoReturn
+
+import numpy as np
+
+from asyncrl.acting.collector import Collector
+from asyncrl.arrays import Array
+from asyncrl.serving.runner import Runner
+from asyncrl.wire.uplink import Uplink
+
+Request = asyncio.Future[Array | None]  # an actor's actions, or None when it is to leave
+
+
+class Dispatcher:
+    """Serves actors in the order that they ask. Actor `slot` has `width` rows of the board.
+
+    It never waits for a batch to fill, so no env waits for another: whoever asked during one turn
+    of the loop is answered in the next. At most `rows_per_turn` rows are, which bounds the time
+    that the released actors then take from everything else on the loop.
+    """
+
+    def __init__(
+        self, collector: Collector, runner: Runner, uplink: Uplink, width: int, rows_per_turn: int
+    ) -> None:
+        self._collector = collector
+        self._runner = runner
+        self._uplink = uplink
+        self._width = width
+        self._actors_per_turn = max(rows_per_turn // width, 1)
+        self._create_future = asyncio.get_running_loop().create_future
+        self._waiting: deque[tuple[int, Request]] = deque()
+        self._wakeup: asyncio.Future[None] | None = None
+        self.running = False
+        self.busy_seconds = 0.0
+        self.blocked_seconds = 0.0  # running, but without credit
+
+    def rows(self, slots: Array) -> Array:
+        if self._width == 1:
+            return slots
+        return np.ravel(slots[:, None] * self._width + np.arange(self._width))
+
+    def request(self, slot: int) -> Request:
+        request = self._create_future()
+        self._waiting.append((slot, request))
+        if self._wakeup is not None:
+            self.wake()
+        return request
+
+    def wake(self) -> None:
+        wakeup, self._wakeup = self._wakeup, None
+        if wakeup is not None and not wakeup.done():
+            wakeup.set_result(None)
+
+    def forget_departed(self) -> None:
+        self._waiting = deque(entry for entry in self._waiting if not entry[1].done())
+
+    async def serve(self) -> NoReturn:
+        while True:
+            started = time.perf_counter()
+            self._collector.collect()
+            if self._can_act():
+                await self._act()
+            idle_since = time.perf_counter()
+            self.busy_seconds += idle_since - started
+            if self._can_act():
+                await asyncio.sleep(0)
+                continue
+            blocked = self.running and not self._uplink.has_credit
+            self._wakeup = wakeup = self._create_future()
+            await wakeup
+            if blocked:
+                self.blocked_seconds += time.perf_counter() - idle_since
+
+    def _can_act(self) -> bool:
+        return self.running and bool(self._waiting) and self._uplink.has_credit
+
+    async def _act(self) -> None:
+        take, count = self._waiting.popleft, min(len(self._waiting), self._actors_per_turn)
+        batch = [entry for _ in range(count) if not (entry := take())[1].done()]
+        if not batch:
+            return
+        slots, requests = zip(*batch, strict=True)
+        rows = self.rows(np.array(slots))
+        observations = self._collector.board.observation.take(rows, 0)
+        result = await self._runner.run(observations, 1.0, None)
+        recorder = self._collector.recorder
+        if recorder.length != self._uplink.rollout_length:
+            recorder.resize(self._uplink.rollout_length)
+        recorder.decided(
+            rows,
+            observation=observations,
+            action=result.samples,
+            log_prob=result.log_probs,
+            version=np.int32(result.version),
+        )
+        actions = result.actions.reshape(len(slots), self._width, *result.actions.shape[1:])
+        for request, own in zip(requests, actions, strict=True):
+            if not request.done():
+                request.set_result(own)

@@ -1,0 +1,1 @@
+"""Learning algorithms and their maths. No asyncio and no sockets."""

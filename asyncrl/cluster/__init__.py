@@ -1,0 +1,1 @@
+"""Child processes: starting them, calling them and ending them."""

@@ -1,0 +1,68 @@
+"""What crosses the private pipe between a parent and its child.
+
+Calls go down as cloudpickle, because they carry the user's factory and algorithm. Replies come up
+as msgpack, so that nothing a child sends is ever unpickled.
+"""
+
+import asyncio
+import traceback
+from typing import Any
+
+import msgpack
+
+from asyncrl.acting.evaluation import Evaluation
+from asyncrl.errors import AsyncRLError, ProcessError
+from asyncrl.reporting.stats import CrewReport, LearnerReport
+
+_RECORDS = (CrewReport, LearnerReport, Evaluation)
+_ERRORS = {error.__name__: error for error in AsyncRLError.__subclasses__()}
+
+
+class RemoteTraceback(Exception):
+    """The traceback of an error in a child process, as text."""
+
+
+def write_frame(writer: asyncio.StreamWriter, data: bytes) -> None:
+    writer.write(len(data).to_bytes(8, "little") + data)
+
+
+async def read_frame(reader: asyncio.StreamReader) -> bytes | None:
+    """The next frame, or None when the other process has closed its end."""
+    try:
+        return await reader.readexactly(int.from_bytes(await reader.readexactly(8), "little"))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None
+
+
+def pack_result(call: int, result: object) -> bytes:
+    return _pack([call, result, None])
+
+
+def pack_error(call: int, error: Exception) -> bytes:
+    name = type(error).__name__
+    message, cause = str(error), error.__cause__
+    if name not in _ERRORS:
+        message, cause = f"a child process raised {name}: {error}", error
+    trace = "".join(traceback.format_exception(cause)) if cause else ""
+    return _pack([call, None, [name, message, trace]])
+
+
+def unpack_reply(data: bytes) -> tuple[int, Any, AsyncRLError | None]:
+    call, result, failure = _unpack(data)
+    if failure is None:
+        return call, result, None
+    name, message, trace = failure
+    error = _ERRORS.get(name, ProcessError)(message)
+    error.__cause__ = RemoteTraceback("\n" + trace) if trace else None
+    return call, None, error
+
+
+def _pack(value: object) -> bytes:
+    def record(value: Any) -> msgpack.ExtType:
+        return msgpack.ExtType(_RECORDS.index(type(value)), _pack(vars(value)))
+
+    return msgpack.packb(value, default=record, unicode_errors="backslashreplace")
+
+
+def _unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, ext_hook=lambda code, fields: _RECORDS[code](**_unpack(fields)))

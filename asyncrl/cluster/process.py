@@ -1,0 +1,155 @@
+"""A service, here or in a child process, called the same way."""
+
+import asyncio
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any, Generic, Protocol, Self, TypeVar, TypeVarTuple
+
+import anyio
+import cloudpickle
+
+from asyncrl.cluster.calls import read_frame, unpack_reply, write_frame
+from asyncrl.errors import ProcessError, SettingsError
+from asyncrl.tasks import race, task_group
+
+S = TypeVar("S")
+S_co = TypeVar("S_co", covariant=True)
+C = TypeVar("C")
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+# Each child has a core's worth of work, so thread pools would only fight over the cores.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+
+class Service(Protocol[S_co]):
+    async def call(self, method: Callable[[S_co, *Ts], Awaitable[R]], *arguments: *Ts) -> R: ...
+
+
+class Local(Generic[S]):
+    def __init__(self, service: S) -> None:
+        self.service = service
+
+    async def call(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
+        return await method(self.service, *arguments)
+
+
+class Process(Generic[S]):
+    """A fresh interpreter: forking after torch has run can hang, and spawning reruns the script."""
+
+    def __init__(self, name: str, child: subprocess.Popen[bytes], pipe: asyncio.StreamWriter):
+        self.name = name
+        self._child = child
+        self._pipe = pipe
+        self._numbers = itertools.count()
+        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._death: str | None = None
+
+    @classmethod
+    @asynccontextmanager
+    async def launch(cls, name: str, folder: str, patience: float) -> AsyncIterator[Self]:
+        """Start a child. On exit it has `patience` seconds to end by itself, and is then killed."""
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                child = _spawn(theirs.fileno(), folder)
+            try:
+                reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
+                try:
+                    process = cls(name, child, writer)
+                    async with task_group() as group:
+                        group.start_soon(process._listen, reader)
+                        yield process
+                        group.cancel_scope.cancel()
+                finally:
+                    writer.transport.abort()
+                    with anyio.move_on_after(patience + 0.001, shield=True):
+                        await _exit_of(child, 0.002)
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.pid, signal.SIGKILL)  # with whatever its envs started
+                with anyio.CancelScope(shield=True):
+                    await _exit_of(child, 0.002)
+
+    async def open(
+        self,
+        opener: Callable[[C], AbstractAsyncContextManager[S]],
+        config: C,
+        registry: list[bytes],
+    ) -> None:
+        """Make the child open its service. This is the first call."""
+        await self._request((registry, opener, config))
+
+    async def call(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
+        """Call a method of the child's service. Cancelling this cancels it there."""
+        result: R = await self._request((method, arguments))
+        return result
+
+    async def _request(self, content: object) -> Any:
+        if self._death is not None:
+            raise ProcessError(self._death)
+        try:
+            body = cloudpickle.dumps(content)
+        except Exception as error:
+            raise SettingsError(
+                f"the env factory or the algorithm can't be sent to {self.name} ({error}); "
+                "create that object inside the factory, or keep the actors here with processes=0"
+            ) from error
+        number = next(self._numbers)
+        reply = self._calls[number] = asyncio.get_running_loop().create_future()
+        self._write(number, body)
+        try:
+            return await reply
+        finally:
+            del self._calls[number]
+            if reply.cancelled():
+                self._write(number, None)
+
+    def _write(self, number: int, body: bytes | None) -> None:
+        if not self._pipe.is_closing():
+            write_frame(self._pipe, cloudpickle.dumps((number, body)))
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        async def read() -> None:
+            while (frame := await read_frame(reader)) is not None:
+                number, result, error = unpack_reply(frame)
+                if (reply := self._calls.get(number)) is None or reply.done():
+                    continue
+                if error is None:
+                    reply.set_result(result)
+                else:
+                    reply.set_exception(error)
+            await anyio.sleep(1)  # for the exit status
+
+        # A process that an env forked may hold the pipe open, so the exit is watched too.
+        await race(read, lambda: _exit_of(self._child, 0.1))
+        status = self._child.returncode or 0
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        self._death = f"{self.name} {how}; look for its own output above, or a lack of memory"
+        for reply in self._calls.values():
+            if not reply.done():
+                reply.set_exception(ProcessError(self._death))
+
+
+def _spawn(descriptor: int, folder: str) -> subprocess.Popen[bytes]:
+    arguments = [str(descriptor), str(os.getpid()), folder]
+    import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-u", "-m", "asyncrl.cluster.child", *arguments],
+        stdin=subprocess.DEVNULL,
+        pass_fds=[descriptor],
+        env={**_ONE_THREAD, **os.environ, "PYTHONPATH": import_path},
+        start_new_session=True,  # Ctrl-C is for the parent, which then stops its children in order
+    )
+
+
+async def _exit_of(child: subprocess.Popen[bytes], interval: float) -> None:
+    # Polled: asyncio's child watchers belong to the application's event loop policy.
+    while child.poll() is None:
+        await anyio.sleep(interval)

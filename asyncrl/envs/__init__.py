@@ -1,0 +1,1 @@
+"""Every kind of env behind one interface, and their spaces."""

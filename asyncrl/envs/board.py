@@ -1,0 +1,104 @@
+"""The table that envs write their results into."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncrl.arrays import Array, grown
+from asyncrl.envs.spaces import Space, require_usable, shape_of, to_array, usable
+from asyncrl.errors import ObservationError
+
+# What a row's last step came to, until `take` has read it.
+NOTHING, CONTINUED, TERMINATED, TRUNCATED = range(4)
+
+
+class Steps(NamedTuple):
+    """The results of one step of several envs."""
+
+    reward: Array
+    reached: Array  # the observation that followed, from before any reset
+    terminated: Array
+    truncated: Array
+    ended: Array  # either of those
+
+    def require_usable(self, space: Space) -> None:
+        if not np.isfinite(self.reward).all():
+            reward = self.reward[~np.isfinite(self.reward)][0]
+            raise ObservationError(f"a reward is {reward}, which is not finite")
+        require_usable(space, self.reached)
+
+    def usable(self, space: Space) -> Array:
+        elements = usable(space, self.reached).reshape(len(self.reward), -1)
+        rows: Array = elements.all(1) & np.isfinite(self.reward)
+        return rows
+
+
+class Board:
+    """One row per env. Writing a row copies the observation, and readers take many rows at once."""
+
+    def __init__(self, space: Space, rows: int = 0) -> None:
+        self.space = space
+        self._shape = shape_of(space)
+        self._dtype = space.dtype
+        self.observation: Array = np.zeros((rows, *self._shape), space.dtype)  # to act on next
+        self.final: Array = np.zeros_like(self.observation)  # ended the last episode
+        self.reward: Array = np.zeros(rows)
+        self.outcome: Array = np.zeros(rows, np.uint8)
+
+    def grow(self, rows: int) -> None:
+        self.observation = grown(self.observation, rows)
+        self.final = grown(self.final, rows)
+        self.reward = grown(self.reward, rows)
+        self.outcome = grown(self.outcome, rows)
+
+    def start(self, rows: int | Array, observations: Any) -> None:
+        """Write the first observations of new episodes."""
+        array = self.conform(observations, np.shape(rows))
+        require_usable(self.space, array)
+        self.observation[rows] = array
+
+    def step(
+        self, row: int, observation: Any, reward: Any, terminated: Any, truncated: Any
+    ) -> bool:
+        """Write one env's step, and say whether it ended the episode."""
+        if (
+            type(observation) is not np.ndarray
+            or observation.shape != self._shape
+            or observation.dtype != self._dtype
+        ):
+            observation = self.conform(observation)
+        self.reward[row] = reward
+        if terminated or truncated:
+            self.final[row] = observation
+            self.outcome[row] = TERMINATED if terminated else TRUNCATED
+            return True
+        self.observation[row] = observation
+        self.outcome[row] = CONTINUED
+        return False
+
+    def step_many(
+        self, rows: Array, observations: Array, rewards: Array, terminated: Array, truncated: Array
+    ) -> None:
+        """`step` for a vector env, whose observations have been through `conform`."""
+        ended = terminated | truncated
+        self.reward[rows] = rewards
+        self.observation[rows] = observations
+        self.final[rows[ended]] = observations[ended]
+        self.outcome[rows] = np.where(terminated, TERMINATED, CONTINUED + 2 * truncated)
+
+    def take(self, rows: Array) -> Steps:
+        """Read these rows' steps, and mark them as read."""
+        outcome, reached = self.outcome[rows], self.observation.take(rows, 0)
+        self.outcome[rows] = NOTHING
+        ended = outcome > CONTINUED
+        if len(finished := rows[ended]):
+            reached[ended] = self.final.take(finished, 0)
+        return Steps(self.reward[rows], reached, outcome == TERMINATED, outcome == TRUNCATED, ended)
+
+    def conform(self, observations: Any, batch: tuple[int, ...] = ()) -> Array:
+        array = to_array(self.space, observations)
+        if array.shape != batch + self._shape:
+            raise ObservationError(
+                f"an observation has shape {array.shape}, but its space says {batch + self._shape}"
+            )
+        return array

@@ -1,0 +1,69 @@
+"""Blocking envs made async, a thread each."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from asyncrl.envs.source import EnvLike, factory_of, label_of
+
+
+def threaded(env: EnvLike) -> Callable[[], Any]:
+    """A factory of async envs, from an id or a factory of envs that block on I/O.
+
+    Each env is built, stepped and closed in one thread of its own.
+    """
+    factory = factory_of(env)
+
+    async def build() -> ThreadedEnv:
+        threaded_env = ThreadedEnv(factory)
+        await threaded_env.wait_until_built()
+        return threaded_env
+
+    build.__qualname__ = label_of(env)
+    return build
+
+
+class ThreadedEnv:
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="asyncrl env")
+        self._built = self._thread.submit(factory)
+
+    async def wait_until_built(self) -> None:
+        try:
+            await asyncio.wrap_future(self._built)
+        except BaseException:
+            self._finish()  # a constructor can't be interrupted, so its env is closed after it
+            raise
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._built.result(), name)
+
+    @property
+    def unwrapped(self) -> Any:
+        env = self._built.result()
+        return getattr(env, "unwrapped", env)
+
+    async def reset(self, **arguments: Any) -> Any:
+        return await self._call(partial(self._built.result().reset, **arguments))
+
+    async def step(self, action: Any) -> Any:
+        return await self._call(partial(self._built.result().step, action))
+
+    async def close(self) -> None:
+        # Shielded, so that a close that is queued behind a long step still happens.
+        await asyncio.shield(asyncio.wrap_future(self._finish()))
+
+    def _call(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+        return asyncio.wrap_future(self._thread.submit(function))
+
+    def _finish(self) -> Future[None]:
+        closed = self._thread.submit(self._close_env)
+        self._thread.shutdown(wait=False)
+        return closed
+
+    def _close_env(self) -> None:
+        env = self._built.result()
+        if hasattr(env, "close"):
+            env.close()

@@ -1,0 +1,67 @@
+"""Every error that asyncrl raises on purpose."""
+
+import math
+from numbers import Integral, Real
+
+
+class AsyncRLError(Exception):
+    """Base of asyncrl's errors. Each message names the cause and the mend."""
+
+
+class SettingsError(AsyncRLError, ValueError):
+    """A setting or an argument is impossible."""
+
+
+class UsageError(AsyncRLError, RuntimeError):
+    """A call came at the wrong time, such as `run` on a closed trainer."""
+
+
+class EnvError(AsyncRLError):
+    """An env is unknown or unsupported, raised, or returned something unusable."""
+
+
+class ObservationError(AsyncRLError, ValueError):
+    """An observation doesn't fit its space, or a reward is not finite."""
+
+
+class PolicyError(AsyncRLError):
+    """A policy can't answer: its model failed, or too many requests are waiting."""
+
+
+class CheckpointError(AsyncRLError):
+    """A checkpoint can't be read or written."""
+
+
+class LearnerError(AsyncRLError):
+    """An update failed or diverged."""
+
+
+class ProcessError(AsyncRLError):
+    """A child process died or stopped answering."""
+
+
+class ProtocolError(AsyncRLError):
+    """A message is malformed or too large."""
+
+
+def require_int(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise SettingsError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+
+
+def require_number(
+    name: str,
+    value: object,
+    low: float = -math.inf,
+    high: float = math.inf,
+    *,
+    above: float = -math.inf,
+) -> None:
+    """Refuse all but a finite number in [low, high] that is greater than `above`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise SettingsError(f"{name} must be a finite number, not {value!r}")
+    if float(value) <= above:
+        raise SettingsError(f"{name} must be greater than {above:g}, not {value!r}")
+    if not low <= float(value) <= high:
+        bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise SettingsError(f"{name} must be {bounds}, not {value!r}")

@@ -1,0 +1,152 @@
+"""The learner's loop: take in segments, update, publish weights, grant credit."""
+
+import asyncio
+import gc
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import Self
+
+from asyncrl.algorithms.base import Algorithm
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import LearnerError
+from asyncrl.models.checkpoint import Checkpoint
+from asyncrl.models.config import Model
+from asyncrl.reporting.stats import LearnerReport
+from asyncrl.tasks import task_group
+from asyncrl.wire.codec import Message
+from asyncrl.wire.hub import Hub
+from asyncrl.wire.segments import SegmentQueue
+from asyncrl.wire.socket import Socket
+from asyncrl.wire.weights import PolicyState
+
+# Actors may fill the batch that is taken next and one more, which they collect while that one is
+# trained on. Any further lead would only make their data staler.
+CREDIT_IN_BATCHES = 2
+
+
+@dataclass(frozen=True)
+class LearnerConfig:
+    env_id: str | None
+    spaces: Spaces
+    algorithm: Algorithm
+    model: Model
+    device: str
+    seed: int
+    cores: int  # that the actors leave free
+    address: str
+    token: bytes  # only peers whose identity starts with this are heard
+
+
+class Learner:
+    def __init__(self, config: LearnerConfig, socket: Socket) -> None:
+        from asyncrl.learning.trainee import Trainee  # imports torch, which only this process needs
+
+        self._config = config
+        self._trainee = Trainee(
+            config.algorithm, config.spaces, config.model, config.device, config.seed, config.cores
+        )
+        self._socket = socket
+        self._queue = SegmentQueue()
+        self._hub = Hub(socket.send, self._queue.put)
+        self._plan = config.algorithm.plan(1)
+        self._changed = asyncio.Event()
+        self._limit = 0.0  # it updates while it has trained on fewer steps
+        self._version = -1
+        self._trained_steps = self._dropped_steps = self._updates = 0
+        self._policy_lag = self._update_seconds = 0.0
+        self._publish()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, config: LearnerConfig) -> AsyncIterator[Self]:
+        with closing(Socket.bind(config.address)) as socket:
+            gc.disable()  # importing torch makes many objects and little garbage
+            learner = cls(config, socket)
+            gc.freeze()
+            gc.enable()
+            async with task_group() as group:
+                group.start_soon(socket.read, learner._exchange)
+                yield learner
+                group.cancel_scope.cancel()
+
+    async def describe(self) -> tuple[str, str]:
+        """The address that it is bound to, and its device."""
+        return self._socket.address, str(self._trainee.device)
+
+    async def train(self, steps: int | None) -> None:
+        """Update until `steps` more are trained on, or until `stop` or cancellation."""
+        self._limit = self._trained_steps + (steps or math.inf)
+        while self._trained_steps < self._limit:
+            if self._queue.steps >= self._plan.batch_size:
+                self._update()
+                self._exchange()
+                await asyncio.sleep(0)
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    async def stop(self) -> None:
+        self._limit = 0
+        self._changed.set()
+
+    async def report(self) -> LearnerReport:
+        return LearnerReport(
+            trained_steps=self._trained_steps,
+            pending_steps=self._queue.steps,
+            dropped_steps=self._dropped_steps,
+            updates=self._updates,
+            version=self._version,
+            policy_lag=self._policy_lag,
+            update_seconds=self._update_seconds,
+            metrics=self._trainee.metrics,
+        )
+
+    async def checkpoint(self) -> bytes:
+        config, algorithm = self._config, self._config.algorithm
+        about: dict[str, object] = {
+            "env_id": config.env_id,
+            "algorithm": type(algorithm).__name__,
+            "hyperparameters": asdict(algorithm) if is_dataclass(algorithm) else {},
+            "trained_steps": self._trained_steps,
+            "updates": self._updates,
+        }
+        tensors = self._trainee.tensors
+        return Checkpoint(config.spaces, config.model, tensors, self._version, about).to_bytes()
+
+    async def restore(self, checkpoint: bytes) -> None:
+        """Go back to a checkpoint's network. It gets a new version: versions never go back."""
+        self._trainee.load(Checkpoint.from_bytes(checkpoint).tensors)
+        self._publish()
+        self._exchange()
+
+    def _exchange(self) -> None:
+        self._socket.drain(self._receive)
+        self._plan = self._config.algorithm.plan(max(self._hub.envs, 1))
+        credit = CREDIT_IN_BATCHES * self._plan.batch_size - self._queue.steps
+        self._hub.answer(credit, self._plan.rollout_length)
+        self._changed.set()
+
+    def _receive(self, sender: bytes, message: Message) -> None:
+        if sender.startswith(self._config.token):
+            self._hub.receive(sender, message)
+
+    def _update(self) -> None:
+        started = time.perf_counter()
+        segments = self._queue.take(self._plan.batch_size)
+        try:
+            self._trainee.update(segments)
+        except LearnerError:
+            self._dropped_steps += len(segments)
+            raise
+        self._trained_steps += len(segments)
+        self._updates += 1
+        self._policy_lag = self._version - float(segments.version.mean())
+        self._publish()
+        self._update_seconds += time.perf_counter() - started
+
+    def _publish(self) -> None:
+        self._version += 1
+        self._hub.publish(PolicyState(self._trainee.acting_weights, self._version))

@@ -1,0 +1,1 @@
+"""Networks, samplers and checkpoint files. Only `network` and `optimizer` import torch."""

@@ -1,0 +1,149 @@
+"""What each process reports, and the statistics that the reports add up to."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+
+RECENT_EPISODES = 100
+RATE_SECONDS = 2.0  # the window of `steps_per_second`
+
+
+@dataclass(frozen=True)
+class CrewReport:
+    actors: int = 0
+    steps: int = 0
+    pending_steps: int = 0
+    dropped_steps: int = 0
+    episodes: int = 0
+    recent_returns: list[float] = field(default_factory=list)
+    inference_seconds: float = 0.0
+    blocked_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class LearnerReport:
+    trained_steps: int = 0
+    pending_steps: int = 0
+    dropped_steps: int = 0
+    updates: int = 0
+    version: int = 0
+    policy_lag: float = 0.0
+    update_seconds: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A trainer's lifetime figures. docs/embedding.md defines each."""
+
+    steps: int
+    trained_steps: int
+    pending_steps: int
+    dropped_steps: int
+    lost_steps: int
+    updates: int
+    episodes: int
+    mean_return: float | None
+    steps_per_second: float
+    actors: int
+    restarts: int
+    policy_version: int
+    policy_lag: float
+    solved: bool
+    seconds: float
+    inference_seconds: float
+    blocked_seconds: float
+    update_seconds: float
+    drop_reasons: Mapping[str, int]
+    metrics: Mapping[str, float]
+
+
+class Ledger:
+    """The latest report from each process."""
+
+    def __init__(self, crews: int) -> None:
+        self._crews = [CrewReport()] * crews
+        self._learner = LearnerReport()
+        self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._lost_steps = 0
+        self._seconds = 0.0  # in finished runs
+        self._run_started: float | None = None
+        self._progress: deque[tuple[float, int]] = deque(maxlen=256)  # seconds, trained steps
+        self.solved = False
+
+    @property
+    def version(self) -> int:
+        return self._learner.version
+
+    def start_run(self) -> None:
+        self.solved = False
+        self._run_started = time.monotonic()
+        self._progress.clear()
+        self._progress.append((self._seconds, self._learner.trained_steps))
+
+    def end_run(self) -> None:
+        self._seconds, self._run_started = self._now(), None
+
+    def note_crew(self, index: int, report: CrewReport) -> None:
+        new_episodes = report.episodes - self._crews[index].episodes
+        if new_episodes > 0:
+            self._returns.extend(report.recent_returns[-new_episodes:])
+        self._crews[index] = report
+
+    def note_learner(self, report: LearnerReport) -> None:
+        if report.updates > self._learner.updates:
+            now, progress = self._now(), self._progress
+            progress.append((now, report.trained_steps))
+            while len(progress) > 2 and progress[1][0] < now - RATE_SECONDS:
+                progress.popleft()
+        self._learner = report
+
+    def write_off_crew(self, index: int) -> None:
+        """Count what a dead actor process last held as lost."""
+        report = self._crews[index]
+        self._lost_steps += report.pending_steps
+        self._crews[index] = replace(report, actors=0, pending_steps=0)
+
+    def write_off_learner(self) -> None:
+        self._lost_steps += self._learner.pending_steps
+        self._learner = replace(self._learner, pending_steps=0)
+
+    def stats(self) -> Stats:
+        crews, learner = self._crews, self._learner
+        drops = {
+            "unusable": sum(crew.dropped_steps for crew in crews),
+            "failed_update": learner.dropped_steps,
+        }
+        acting = [crew for crew in crews if crew.steps] or crews
+        since, trained_then = self._progress[0] if self._progress else (0.0, 0)
+        seconds = self._now()
+        return Stats(
+            steps=sum(crew.steps for crew in crews),
+            trained_steps=learner.trained_steps,
+            pending_steps=sum(crew.pending_steps for crew in crews) + learner.pending_steps,
+            dropped_steps=sum(drops.values()),
+            lost_steps=self._lost_steps,
+            updates=learner.updates,
+            episodes=sum(crew.episodes for crew in crews),
+            mean_return=statistics.fmean(self._returns) if self._returns else None,
+            steps_per_second=(learner.trained_steps - trained_then) / max(seconds - since, 1e-9),
+            actors=sum(crew.actors for crew in crews),
+            restarts=0,
+            policy_version=learner.version,
+            policy_lag=learner.policy_lag,
+            solved=self.solved,
+            seconds=seconds,
+            inference_seconds=statistics.fmean(crew.inference_seconds for crew in acting),
+            blocked_seconds=statistics.fmean(crew.blocked_seconds for crew in acting),
+            update_seconds=learner.update_seconds,
+            drop_reasons=MappingProxyType({k: count for k, count in drops.items() if count}),
+            metrics=MappingProxyType(learner.metrics),
+        )
+
+    def _now(self) -> float:
+        if self._run_started is None:
+            return self._seconds
+        return self._seconds + time.monotonic() - self._run_started

@@ -1,0 +1,95 @@
+"""One call of `Trainer.run`: its limits, and how it ends."""
+
+import asyncio
+import math
+from dataclasses import dataclass, field
+
+import anyio
+
+from asyncrl.cluster.fleet import REPORT_SECONDS, Fleet
+from asyncrl.errors import require_int, require_number
+from asyncrl.learning.learner import Learner
+from asyncrl.models.checkpoint import LATEST, Checkpoint, write_atomically
+from asyncrl.reporting.stats import Stats
+from asyncrl.tasks import race
+
+SCREENING_EPISODES = 10
+CONFIRMING_EPISODES = 100
+TRAINING_PER_EVALUATION = 3  # steps trained between evaluations, per step that the last one took
+
+
+@dataclass
+class Run:
+    steps: int | None
+    seconds: float | None
+    until_return: float | None
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    final: Stats | None = None
+    _solution: bytes | None = None  # the checkpoint that reached `until_return`
+
+    def __post_init__(self) -> None:
+        if self.steps is not None:
+            require_int("steps", self.steps)
+        if self.seconds is not None:
+            require_number("seconds", self.seconds, above=0)
+        if self.until_return is not None:
+            require_number("until_return", self.until_return)
+
+    async def execute(self, fleet: Fleet) -> Stats:
+        """Train to the first limit. However that ends, pause the fleet and write a checkpoint."""
+        fleet.ledger.start_run()
+        errors: list[Exception] = []
+        for phase in (self._train, self._pause, self._save):
+            try:
+                await phase(fleet)
+            except Exception as error:
+                errors.append(error)
+        fleet.ledger.end_run()
+        self.final = fleet.ledger.stats()
+        if errors:
+            for later in errors[1:]:
+                if str(later) != str(errors[0]):
+                    errors[0].add_note(f"After that: {later}")
+            raise errors[0]
+        return self.final
+
+    async def _train(self, fleet: Fleet) -> None:
+        await race(
+            self.stopping.wait,
+            lambda: fleet.learner.call(Learner.train, self.steps),
+            fleet.act,
+            lambda: anyio.sleep(self.seconds or math.inf),
+            lambda: self._reach_target(fleet),
+        )
+
+    async def _pause(self, fleet: Fleet) -> None:
+        await fleet.pause(restore=self._solution)
+        fleet.ledger.solved = self._solution is not None
+
+    async def _save(self, fleet: Fleet) -> None:
+        if (run_dir := fleet.settings.run_dir) is not None:
+            await anyio.to_thread.run_sync(
+                write_atomically, run_dir / LATEST, await fleet.checkpoint()
+            )
+
+    async def _reach_target(self, fleet: Fleet) -> None:
+        """Evaluate snapshots beside training, and return when one reaches `until_return`."""
+        if self.until_return is None:
+            return await anyio.sleep_forever()
+        due = 0
+        while True:
+            while (stats := fleet.ledger.stats()).trained_steps < due:
+                await anyio.sleep(REPORT_SECONDS)
+            data = await fleet.checkpoint()
+            checkpoint = await anyio.to_thread.run_sync(Checkpoint.from_bytes, data)
+            likely = stats.mean_return is not None and stats.mean_return >= self.until_return
+            stages = [CONFIRMING_EPISODES] if likely else [SCREENING_EPISODES, CONFIRMING_EPISODES]
+            for episodes in stages:
+                result = await fleet.evaluate((checkpoint.policy, checkpoint.version), episodes)
+                if result.mean_return < self.until_return:
+                    break
+            else:
+                self._solution = data
+                return None
+            due = stats.trained_steps + TRAINING_PER_EVALUATION * sum(result.lengths)

@@ -1,0 +1,1 @@
+"""The autobatching policy server."""

@@ -1,0 +1,213 @@
+"""The front door for async programs."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import anyio
+
+from asyncrl.acting.evaluation import Evaluation
+from asyncrl.algorithms.base import Algorithm
+from asyncrl.algorithms.ppo import PPO
+from asyncrl.cluster.fleet import Fleet
+from asyncrl.envs.source import EnvLike, probe
+from asyncrl.errors import UsageError, require_number
+from asyncrl.models.checkpoint import PathLike, write_atomically
+from asyncrl.models.config import Model
+from asyncrl.reporting.stats import Stats
+from asyncrl.run import Run
+from asyncrl.run_folder import claimed
+from asyncrl.serving.async_policy import AsyncPolicy
+from asyncrl.settings import Limits, Settings, Transport, Wishes, require_actors
+from asyncrl.tasks import Supervisor, race
+
+
+class Trainer:
+    """Trains a policy on `env`: a Gymnasium id, or a function that makes an env.
+
+    Use it with `async with`. It owns every task, socket and process that it starts.
+    docs/embedding.md gives the defaults of the keywords.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike,
+        algorithm: Algorithm | None = None,
+        *,
+        actors: int | None = None,
+        envs_per_actor: int | None = None,
+        processes: int | None = None,
+        model: Model | None = None,
+        device: str = "auto",
+        seed: int | None = None,
+        run_dir: PathLike | None = None,
+        transport: Transport = "ipc",
+        limits: Limits | None = None,
+    ) -> None:
+        self._env = env
+        self._wishes = Wishes(
+            algorithm=PPO() if algorithm is None else algorithm,
+            model=Model() if model is None else model,
+            actors=actors,
+            envs_per_actor=envs_per_actor,
+            processes=processes,
+            device=str(device),
+            seed=seed,
+            run_dir=None if run_dir is None else Path(run_dir).expanduser().absolute(),
+            transport=transport,
+            limits=Limits() if limits is None else limits,
+        )
+        self._supervisor: Supervisor | None = None
+        self._opened: Fleet | None = None
+        self._run: Run | None = None
+        self._watchers: set[asyncio.Future[Run | None]] = set()  # of the next run
+        self._closed = False
+
+    async def __aenter__(self) -> Self:
+        if self._supervisor is not None:
+            raise UsageError("a trainer can be entered only once; make a new one")
+        self._supervisor = Supervisor()
+        await self._supervisor.open(self._lifetime())
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        assert self._supervisor is not None
+        self._closed = True
+        self._wake_watchers(None)
+        try:
+            if (run := self._run) is not None:  # it ends in order, with its checkpoint
+                self.stop()
+                await self._supervisor.run(run.ended.wait, on_cancel=self.stop)
+        finally:
+            await self._supervisor.close()
+
+    @property
+    def settings(self) -> Settings:
+        """The settings in force, with those that were derived."""
+        return self._fleet.settings
+
+    @property
+    def policy(self) -> AsyncPolicy:
+        """A policy server on this loop that follows the learner's weights."""
+        return self._fleet.local.policy
+
+    def stats(self) -> Stats:
+        return self._fleet.ledger.stats()
+
+    async def run(
+        self,
+        *,
+        steps: int | None = None,
+        seconds: float | None = None,
+        until_return: float | None = None,
+    ) -> Stats:
+        """Train until the first limit, `stop` or cancellation. Between calls, the envs pause.
+
+        `steps` counts trained steps from this call. `until_return` is met when one snapshot's
+        mean over 100 greedy episodes reaches it; that snapshot is then the trainer's policy.
+        """
+        supervisor, run = self._open_supervisor, Run(steps, seconds, until_return)
+        if self._run is not None:
+            raise UsageError("this trainer is already running; await that run, or stop it first")
+
+        async def execute() -> Stats:
+            try:
+                return await run.execute(self._fleet)
+            finally:
+                self._run = None
+                run.ended.set()
+
+        self._run = run
+        self._wake_watchers(run)
+        return await supervisor.run(execute, on_cancel=run.stopping.set)
+
+    def stop(self) -> None:
+        """Make the current run return, if there is one."""
+        if self._run is not None:
+            self._run.stopping.set()
+
+    async def scale(self, actors: int) -> None:
+        """Change the number of actors, at any time. No completed step is lost."""
+        require_actors(actors)
+        await self._open_supervisor.run(partial(self._fleet.scale, int(actors)))
+
+    async def watch(self, interval: float = 0.5) -> AsyncIterator[Stats]:
+        """Statistics every `interval` seconds of this run, or else of the next, and at its end."""
+        require_number("interval", interval, above=0)
+        if (run := self._run or await self._next_run()) is None:
+            return
+        while True:
+            await race(run.ended.wait, partial(anyio.sleep, interval))
+            if run.ended.is_set():
+                yield run.final or self.stats()
+                return
+            yield self.stats()
+
+    async def evaluate(
+        self,
+        episodes: int = 10,
+        *,
+        env: EnvLike | None = None,
+        seed: int | None = None,
+        deterministic: bool = True,
+    ) -> Evaluation:
+        """Play exactly `episodes` episodes of the current policy, on envs of their own."""
+
+        async def evaluate() -> Evaluation:
+            snapshot = self._fleet.snapshot()
+            source = None if env is None else await probe(env)
+            return await self._fleet.evaluate(snapshot, episodes, source, seed, deterministic)
+
+        return await self._open_supervisor.run(evaluate)
+
+    async def save(self, path: PathLike) -> None:
+        """Write a checkpoint, atomically. Training goes on meanwhile."""
+
+        async def save() -> None:
+            await anyio.to_thread.run_sync(write_atomically, path, await self._fleet.checkpoint())
+
+        await self._open_supervisor.run(save)
+
+    @asynccontextmanager
+    async def _lifetime(self) -> AsyncIterator[None]:
+        source = await probe(self._env)
+        settings = self._wishes.settle(source)
+        with claimed(settings.run_dir):
+            async with Fleet.open(source, settings) as self._opened:
+                yield
+
+    @property
+    def _fleet(self) -> Fleet:
+        if self._opened is None:
+            raise UsageError("the trainer is not open; use `async with Trainer(...) as trainer`")
+        return self._opened
+
+    @property
+    def _open_supervisor(self) -> Supervisor:
+        if self._supervisor is None or self._opened is None or self._closed:
+            raise UsageError("the trainer is not open; call this inside its `async with` block")
+        return self._supervisor
+
+    async def _next_run(self) -> Run | None:
+        if self._closed:
+            return None
+        watcher: asyncio.Future[Run | None] = asyncio.get_running_loop().create_future()
+        self._watchers.add(watcher)
+        try:
+            return await watcher
+        finally:
+            self._watchers.discard(watcher)
+
+    def _wake_watchers(self, run: Run | None) -> None:
+        for watcher in self._watchers:
+            if not watcher.done():
+                watcher.set_result(run)

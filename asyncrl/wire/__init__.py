@@ -1,0 +1,1 @@
+"""The protocol between actors and the learner."""

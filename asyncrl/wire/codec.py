@@ -1,0 +1,70 @@
+"""Messages as frames: one msgpack header, then one raw frame per array."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from asyncrl.arrays import Array
+from asyncrl.errors import ProtocolError
+
+MAX_HEADER_BYTES = 1 << 14
+MAX_FRAME_BYTES = 1 << 28
+
+_DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bBhHiIqQefd"}
+
+
+@dataclass(frozen=True)
+class Message:
+    kind: str
+    fields: Mapping[str, int] = field(default_factory=dict)
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> int:
+        if name not in self.fields:
+            raise ProtocolError(f"a {self.kind} message lacks the field {name}")
+        return self.fields[name]
+
+
+def encode(message: Message) -> list[Any]:
+    """All of a message's frames, checked, so that a send can't fail halfway."""
+    layout, frames = [], []
+    for name, array in message.arrays.items():
+        if array.dtype.str not in _DTYPES:
+            raise ProtocolError(f"{name} has dtype {array.dtype}, which can't be sent")
+        if array.nbytes > MAX_FRAME_BYTES:
+            raise ProtocolError(f"{name} has {array.nbytes} bytes; the limit is {MAX_FRAME_BYTES}")
+        layout.append((name, array.dtype.str, array.shape))
+        frames.append(np.ascontiguousarray(array))
+    fields = {name: int(value) for name, value in message.fields.items()}
+    return [msgpack.packb((message.kind, fields, layout)), *frames]
+
+
+def decode(frames: Sequence[Any]) -> Message:
+    """The message in `frames`. Its arrays are read-only views of them."""
+    try:
+        if len(frames[0]) > MAX_HEADER_BYTES:
+            raise ValueError(f"its header is over {MAX_HEADER_BYTES} bytes")
+        kind, fields, layout = msgpack.unpackb(frames[0])
+        if not isinstance(kind, str) or any(type(value) is not int for value in fields.values()):
+            raise ValueError("its kind must be text and its fields integers")
+        arrays = {
+            name: _view(frame, _DTYPES[dtype], shape)
+            for (name, dtype, shape), frame in zip(layout, frames[1:], strict=True)
+        }
+    except (ValueError, TypeError, LookupError, AttributeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"malformed message: {error!r}") from error
+    return Message(kind, fields, arrays)
+
+
+def _view(frame: Any, dtype: np.dtype[Any], shape: list[int]) -> Array:
+    if any(type(size) is not int or size < 0 for size in shape):
+        raise ValueError(f"{shape} is not a shape")
+    if math.prod(shape) * dtype.itemsize != memoryview(frame).nbytes:
+        raise ValueError(f"a frame doesn't hold {shape} of {dtype}")
+    array = np.frombuffer(frame, dtype).reshape(shape)
+    array.flags.writeable = False
+    return array

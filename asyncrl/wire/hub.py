@@ -1,0 +1,70 @@
+"""The learner's end of the protocol, as a state machine with no I/O. See docs/protocol.md."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from asyncrl.wire.codec import Message
+from asyncrl.wire.segments import Segments
+from asyncrl.wire.weights import PolicyState, to_chunks
+
+
+@dataclass
+class _Peer:
+    envs: int = 0
+    received: int = 0  # every message up to this sequence number, once
+    resend: bool = False
+    version: int = -1  # of the weights that it holds
+    pull: int = 0  # its latest request for newer ones
+    answered: int = 0
+    granted: dict[str, int] | None = None  # the last grant; None when one is owed
+
+
+class Hub:
+    """Takes in each peer's segments exactly once, shares out credit and serves weights."""
+
+    def __init__(
+        self, send: Callable[[Message, bytes], bool], on_segments: Callable[[Segments], None]
+    ) -> None:
+        self._send = send
+        self._on_segments = on_segments
+        self._peers: dict[bytes, _Peer] = {}
+        self._version = -1
+        self._chunks: list[Message] = []
+
+    @property
+    def envs(self) -> int:
+        return sum(peer.envs for peer in self._peers.values())
+
+    def publish(self, state: PolicyState) -> None:
+        """Snapshot the weights that the next `answer` serves."""
+        self._version, self._chunks = state.version, to_chunks(state)
+
+    def receive(self, sender: bytes, message: Message) -> None:
+        peer = self._peers.setdefault(sender, _Peer())
+        if message.kind == "hello":
+            peer.envs, peer.version, peer.pull = (message[k] for k in ("envs", "version", "pull"))
+            peer.resend = message["sent"] > peer.received
+            peer.granted = None
+        elif message.kind == "segments" and message["sequence"] == peer.received + 1:
+            self._on_segments(Segments.checked(dict(message.arrays)))
+            peer.received += 1
+
+    def answer(self, credit: int, rollout_length: int) -> None:
+        """Tell each peer what is new to it. Weights go first, so that credit is spent on them."""
+        envs = max(self.envs, 1)
+        for identity, peer in self._peers.items():
+            if peer.pull > peer.answered and self._version > peer.version:
+                peer.answered = peer.pull
+                for chunk in self._chunks:
+                    self._send(chunk, identity)
+            grant = {
+                "received": peer.received,
+                "resend": peer.resend,
+                "credit": math.ceil(max(credit, 0) * peer.envs / envs),
+                "rollout_length": rollout_length,
+            }
+            if grant != peer.granted:
+                self._send(Message("grant", grant | {"answered": peer.answered}), identity)
+                peer.resend = False
+                peer.granted = grant | {"resend": False}

@@ -1,0 +1,98 @@
+"""The actors' end of the protocol, as a state machine with no I/O. See docs/protocol.md."""
+
+from collections import deque
+from collections.abc import Callable
+
+from asyncrl.wire.codec import Message
+from asyncrl.wire.segments import SegmentQueue, Segments
+from asyncrl.wire.weights import Assembler, PolicyState
+
+MESSAGE_BYTES = 1 << 23  # a message holds about this much, or a single step
+MESSAGES_PER_CREDIT = 8  # fewer would keep steps from the learner; more would only cost time
+
+
+class Uplink:
+    """Keeps segments until the learner has them, and pulls the newest weights."""
+
+    def __init__(
+        self, send: Callable[[Message], bool], on_weights: Callable[[PolicyState], None]
+    ) -> None:
+        self._send = send
+        self._on_weights = on_weights
+        self.envs = 0  # how many this end runs, for the learner's plan
+        self.holding = False  # while true, no new segments leave
+        self.version = -1
+        self.rollout_length = 0  # the learner's choice; 0 until it has answered
+        self._credit = 0
+        self._queue = SegmentQueue()
+        self._steps_per_message = 1
+        self._unacknowledged: deque[Message] = deque()
+        self.unacknowledged_steps = 0
+        self._sequence = 0
+        self._pull = 1
+        self._assembler = Assembler()
+
+    @property
+    def steps(self) -> int:
+        """The steps that the learner isn't known to have."""
+        return self._queue.steps + self.unacknowledged_steps
+
+    @property
+    def has_credit(self) -> bool:
+        return self.steps < self._credit
+
+    def put(self, segments: Segments) -> None:
+        self._queue.put(segments)
+        step_bytes = 2 * segments.observation[0].nbytes + segments.action[0].nbytes + 64
+        self._steps_per_message = max(1, MESSAGE_BYTES // step_bytes)
+        self.send_due()
+
+    def send_due(self) -> None:
+        enough = self._queue.steps * MESSAGES_PER_CREDIT >= self._credit
+        if not self.holding and (enough or not self.has_credit):
+            self.send_all()
+
+    def send_all(self) -> None:
+        while self._queue.steps:
+            segments = self._queue.take(min(self._queue.steps, self._steps_per_message))
+            self._sequence += 1
+            fields = {"sequence": self._sequence, "steps": len(segments)}
+            self._unacknowledged.append(Message("segments", fields, vars(segments)))
+            self.unacknowledged_steps += len(segments)
+            self._send(self._unacknowledged[-1])
+
+    def hello(self) -> bool:
+        """State this end's position. Repeating it is what repairs lost messages."""
+        fields = {
+            "envs": self.envs,
+            "sent": self._sequence,
+            "version": self.version,
+            "pull": self._pull,
+        }
+        return self._send(Message("hello", fields))
+
+    def receive(self, message: Message) -> None:
+        if message.kind == "grant":
+            self._take_grant(message)
+        elif message.kind == "weights":
+            state = self._assembler.add(message)
+            if state is not None and state.version > self.version:
+                self.version = state.version
+                self._on_weights(state)
+                self._pull_again()
+
+    def _take_grant(self, grant: Message) -> None:
+        while self._unacknowledged and self._unacknowledged[0]["sequence"] <= grant["received"]:
+            self.unacknowledged_steps -= self._unacknowledged.popleft()["steps"]
+        self._credit = grant["credit"]
+        self.rollout_length = grant["rollout_length"]
+        if grant["resend"]:
+            for message in self._unacknowledged:
+                self._send(message)
+        if grant["answered"] == self._pull:  # the weights were sent before this, and never came
+            self._pull_again()
+        self.send_due()
+
+    def _pull_again(self) -> None:
+        self._pull += 1
+        self.hello()
