@@ -20,10 +20,11 @@ from cyclopts import App, Parameter
 from asyncrl.acting.evaluation import EvaluationJob
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.envs.source import probe
-from asyncrl.errors import AsyncRLError, EnvError, SettingsError
+from asyncrl.errors import AsyncRLError, EnvError, SettingsError, require_int
 from asyncrl.models.checkpoint import LATEST, Checkpoint
 from asyncrl.models.config import Model
 from asyncrl.reporting.progress import Display
+from asyncrl.run import Run
 from asyncrl.tasks import gather
 from asyncrl.trainer import Trainer
 
@@ -85,6 +86,9 @@ def train(
     seed
         Seeds the envs, the network and the sampling.
     """
+    Run(steps, seconds, until_return)  # checks the limits before anything starts
+    if actors is not None:
+        require_int("actors", actors)
     trainer = Trainer(
         env,
         {"ppo": ppo}[algo],
@@ -133,8 +137,6 @@ async def _train(
     display = Display()
     async with trainer:
         settings = trainer.settings
-        if not settings.actors:
-            raise SettingsError("--actors must be at least 1, or nothing would be trained on")
         if (steps, seconds, until_return) == (None, None, None):
             steps, until_return = DEFAULT_STEPS, settings.reward_threshold
         display.log.info(

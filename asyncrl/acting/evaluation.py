@@ -65,7 +65,7 @@ class EvaluationJob:
             async with self.source.open(board, 0, width) as envs:
                 for first in rounds:
                     mine = slice(first, first + width)
-                    await envs.reset(int(self.seed) + first)
+                    await envs.reset(int(self.seed) + first, rows=self.episodes - first)
                     await self._play(envs, board, server, returns[mine], lengths[mine])
 
         await gather([work] * max(envs // width, 1))

@@ -68,7 +68,7 @@ class Fleet:
             for index in range(1, settings.processes + 1):
                 name = f"actor process {index} (env {source.name})"
                 process: Process[Crew] = await stack.enter_async_context(
-                    Process.launch(name, folder, patience=CLOSE_SECONDS)
+                    Process.launch(name, folder, min(CLOSE_SECONDS, settings.limits.unresponsive))
                 )
                 fleet._crews.append(process)
                 openings.append(

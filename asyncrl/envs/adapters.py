@@ -15,8 +15,8 @@ from asyncrl.envs.board import Board
 class Envs(Protocol):
     """Envs that write to consecutive rows of a board."""
 
-    async def reset(self, seed: int) -> None:
-        """Start an episode in every row, the i-th with `seed + i`."""
+    async def reset(self, seed: int, rows: int | None = None) -> None:
+        """Start an episode in all rows, or at least the first `rows`; the i-th with `seed + i`."""
 
     async def step(self, actions: Array) -> bool:
         """Step the rows that are in an episode. True if some now wait for `restart`."""
@@ -40,9 +40,10 @@ class SingleEnvs:
         self._is_async = is_async
         self._ended: dict[int, Any] = {}
 
-    async def reset(self, seed: int) -> None:
-        self._ended.clear()
-        for offset, (row, env) in enumerate(self._envs):
+    async def reset(self, seed: int, rows: int | None = None) -> None:
+        self._ended = dict(self._envs)
+        for offset, (row, env) in enumerate(self._envs[:rows]):
+            del self._ended[row]
             await self._start(row, env.reset(seed=seed + offset))
 
     async def step(self, actions: Array) -> bool:
@@ -81,7 +82,7 @@ class VectorEnvs:
             # It keeps `final_obs` uncopied over the reset, which may write to the same buffer.
             base.envs = [TransformObservation(e, np.copy, e.observation_space) for e in base.envs]
 
-    async def reset(self, seed: int) -> None:
+    async def reset(self, seed: int, rows: int | None = None) -> None:
         self._resetting[:] = False
         reset = await resolved(self._env.reset(seed=seed))
         self._board.start(self._rows, _first_observation(reset))

@@ -68,7 +68,7 @@ class Ledger:
         self._crews = [CrewReport()] * crews
         self._learner = LearnerReport()
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._lost_steps = 0
+        self._crashed = False
         self._seconds = 0.0  # in finished runs
         self._run_started: float | None = None
         self._progress: deque[tuple[float, int]] = deque(maxlen=256)  # seconds, trained steps
@@ -103,12 +103,11 @@ class Ledger:
 
     def write_off_crew(self, index: int) -> None:
         """Count what a dead actor process last held as lost."""
-        report = self._crews[index]
-        self._lost_steps += report.pending_steps
-        self._crews[index] = replace(report, actors=0, pending_steps=0)
+        self._crashed = True
+        self._crews[index] = replace(self._crews[index], actors=0, pending_steps=0)
 
     def write_off_learner(self) -> None:
-        self._lost_steps += self._learner.pending_steps
+        self._crashed = True
         self._learner = replace(self._learner, pending_steps=0)
 
     def stats(self) -> Stats:
@@ -120,12 +119,20 @@ class Ledger:
         acting = [crew for crew in crews if crew.steps] or crews
         since, trained_then = self._progress[0] if self._progress else (0.0, 0)
         seconds = self._now()
+        steps = sum(crew.steps for crew in crews)
+        pending = sum(crew.pending_steps for crew in crews) + learner.pending_steps
+        lost = 0
+        if self._crashed:
+            # A dead process can't be counted, so the survivors' counts define what went with it.
+            surviving = learner.trained_steps + pending + sum(drops.values())
+            steps = max(steps, surviving)
+            lost = steps - surviving
         return Stats(
-            steps=sum(crew.steps for crew in crews),
+            steps=steps,
             trained_steps=learner.trained_steps,
-            pending_steps=sum(crew.pending_steps for crew in crews) + learner.pending_steps,
+            pending_steps=pending,
             dropped_steps=sum(drops.values()),
-            lost_steps=self._lost_steps,
+            lost_steps=lost,
             updates=learner.updates,
             episodes=sum(crew.episodes for crew in crews),
             mean_return=statistics.fmean(self._returns) if self._returns else None,

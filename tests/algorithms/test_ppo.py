@@ -1,0 +1,126 @@
+"""That PPO learns, through the whole runtime and with default hyperparameters."""
+
+import asyncio
+import random
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import asyncrl
+from asyncrl import PPO, Trainer
+from tests.toys import Slow
+
+
+class Aim(gymnasium.Env):
+    """One step: name the observed target. Every quantity is in awkward units."""
+
+    observation_space = Box(1e9, 1e9 + 1e-2, (1,), np.float64)
+    action_space = Box(1000, 3000, (1,), np.float32)
+
+    def __init__(self, reward_scale):
+        self.reward_scale = reward_scale
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.target = self.np_random.random(1)
+        return 1e9 + 1e-2 * self.target, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        miss = abs((action[0] - 1000) / 2000 - self.target[0])
+        return self.observation_space.low, -miss * self.reward_scale, True, False, {}
+
+
+class Echo(gymnasium.Env):
+    """One step: repeat the observation. Neither space starts at zero."""
+
+    observation_space = Discrete(4, start=-2)
+    action_space = Discrete(4, start=10)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = int(self.np_random.integers(-2, 2))
+        return self.shown, {}
+
+    def step(self, action):
+        assert type(action) is np.int64
+        return self.shown, float(action == self.shown + 12), True, False, {}
+
+
+class Stay(gymnasium.Env):
+    """Quitting pays 3. Staying pays 1 and is truncated at once, so it wins only by bootstrapping.
+
+    The final observation differs from the first, which is the only one that is ever acted on, only
+    after quitting.
+    """
+
+    observation_space = Discrete(2)
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return (0, 1.0, False, True, {}) if action else (1, 3.0, True, False, {})
+
+
+@pytest.mark.parametrize("actors", [1, 64])
+async def test_it_solves_cartpole_and_keeps_the_confirmed_snapshot(actors, tmp_path):
+    async with Trainer("CartPole-v1", actors=actors, seed=0, run_dir=tmp_path) as trainer:
+        stats = await trainer.run(until_return=475, steps=1_000_000)
+        assert stats.solved
+        assert (await trainer.evaluate(20, seed=1)).mean_return > 400
+        observations = np.random.default_rng(0).normal(size=(50, 4))
+        served = await trainer.policy.forward(observations)
+    saved = await asyncrl.AsyncPolicy(asyncrl.load(tmp_path)).forward(observations)
+    np.testing.assert_array_equal(served.parameters, saved.parameters)
+
+
+async def test_it_solves_cartpole_with_4096_slow_actors():
+    rng = random.Random(0)
+
+    def make():
+        env = gymnasium.make("CartPole-v1", disable_env_checker=True)
+        return Slow(env, lambda: asyncio.sleep(rng.lognormvariate(-5.3, 0.5)))
+
+    async with Trainer(make, actors=4096, seed=0) as trainer:
+        stats = await trainer.run(until_return=475, steps=3_000_000)
+    assert stats.solved
+    assert stats.policy_lag < 3
+
+
+@pytest.mark.parametrize("reward_scale", [1e-4, 1e6])
+async def test_the_units_of_observations_actions_and_rewards_do_not_matter(reward_scale):
+    async with Trainer(lambda: Aim(reward_scale), seed=0) as trainer:
+        stats = await trainer.run(until_return=-0.04 * reward_scale, steps=200_000)
+    assert stats.solved  # the best constant action scores -0.25
+
+
+async def test_discrete_spaces_keep_their_offsets(tmp_path):
+    async with Trainer(Echo, seed=0, run_dir=tmp_path) as trainer:
+        await trainer.run(steps=20_000)
+    actions, state = asyncrl.load(tmp_path).act([-2, -1, 0, 1])
+    assert (actions.tolist(), state) == ([10, 11, 12, 13], None)
+
+
+async def test_truncation_bootstraps_and_termination_does_not():
+    async with Trainer(Stay, PPO(batch_size=512), seed=0) as trainer:
+        await trainer.run(steps=60_000)
+        assert (await trainer.policy.action(0, deterministic=True)).action == 1
+
+
+@pytest.mark.cuda
+async def test_the_learner_takes_the_gpu_and_its_checkpoint_needs_none(tmp_path):
+    async with Trainer("CartPole-v1", seed=0, run_dir=tmp_path) as trainer:
+        assert trainer.settings.device == "cuda"
+        assert (await trainer.run(until_return=475, steps=1_000_000)).solved
+    assert asyncrl.load(tmp_path).act([0, 0, 0.15, 1.0])[0] == 1  # it pushes under a falling pole
+
+
+@pytest.mark.parametrize("envs", [1, 3, 64, 1000, 10_000])
+def test_the_plan_respects_what_the_user_set(envs):
+    assert PPO(batch_size=300).plan(envs).batch_size == 300
+    assert PPO(rollout_length=7).plan(envs).rollout_length == 7
+    assert PPO(minibatch_size=5000).plan(envs).batch_size >= 5000

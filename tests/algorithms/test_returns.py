@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import torch
+
+from asyncrl.algorithms.returns import corrected_advantages
+
+
+def literal_vtrace(rewards, discounts, values, ratios, gae_lambda):
+    """Equation 1 of the IMPALA paper, for one segment. `values` has one more row than the rest."""
+    clipped = np.minimum(ratios, 1)
+    targets = values.copy()
+    for s in range(len(rewards)):
+        for t in range(s, len(rewards)):
+            error = clipped[t] * (rewards[t] + discounts[t] * values[t + 1] - values[t])
+            targets[s] += np.prod(discounts[s:t] * gae_lambda * clipped[s:t]) * error
+    following = gae_lambda * targets[1:] + (1 - gae_lambda) * values[1:]
+    return rewards + discounts * following - values[:-1], targets[:-1]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_advantages_match_the_literal_formula(seed):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(1, 40, size=rng.integers(1, 6))
+    gae_lambda, staleness = rng.choice([0, 0.9, 1]), rng.choice([0, 0.5])
+    segments = [
+        (
+            rng.normal(size=n),
+            0.99 * (rng.random(n) > 0.1),
+            rng.normal(size=n + 1),
+            np.exp(staleness * rng.normal(size=n)),
+        )
+        for n in lengths
+    ]
+    rewards, discounts, values, ratios = zip(*segments, strict=True)
+
+    def joined(parts):
+        return torch.tensor(np.concatenate(parts))
+
+    advantages, targets = corrected_advantages(
+        rewards=joined(rewards),
+        discounts=joined(discounts),
+        values=joined([v[:-1] for v in values]),
+        ratios=joined(ratios),
+        last=torch.tensor(lengths.cumsum() - 1),
+        last_values=joined([v[-1:] for v in values]),
+        longest=int(lengths.max()),
+        gae_lambda=float(gae_lambda),
+    )
+    expected = [literal_vtrace(*segment, gae_lambda) for segment in segments]
+    torch.testing.assert_close(advantages, joined([pair[0] for pair in expected]))
+    torch.testing.assert_close(targets, joined([pair[1] for pair in expected]))

@@ -1,0 +1,71 @@
+import asyncio
+import os
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import uvloop
+
+from asyncrl import Model
+from asyncrl.envs.spaces import Spaces
+from asyncrl.models.checkpoint import Checkpoint
+from asyncrl.models.network import ActorCritic
+
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def run_loop(request):
+    return request.param
+
+
+@pytest.fixture
+def leftovers(monkeypatch):
+    """A function that lists the tasks, processes, sockets and temporary files made since."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+
+        def census():
+            me = psutil.Process()
+            return {
+                *asyncio.all_tasks(),
+                *me.children(recursive=True),
+                *(("socket", connection.fd) for connection in me.net_connections("all")),
+                *(("file", file.path) for file in me.open_files()),
+                *(Path(folder, name) for name in os.listdir(folder)),
+            }
+
+        def start():
+            before = census()
+            return lambda: census() - before
+
+        yield start
+
+
+@pytest.fixture
+def make_checkpoint():
+    """A function from spaces to a network with random weights, and its checkpoint."""
+
+    def make(observation_space, action_space, model=None, seed=0):
+        torch.manual_seed(seed)
+        spaces, model = Spaces(observation_space, action_space), model or Model(hidden=(16, 8))
+        network = ActorCritic(spaces, model, torch.device("cpu"))
+        for parameter in network.parameters():
+            parameter.data.normal_(std=0.5)
+        observation_space.seed(seed)
+        network.policy.observe(torch.stack([_sample(observation_space) for _ in range(32)]))
+        tensors = {name: tensor.numpy().copy() for name, tensor in network.state_dict().items()}
+        return network, Checkpoint(spaces, model, tensors, seed, {})
+
+    return make
+
+
+def _sample(space):
+    return torch.as_tensor(space.sample())

@@ -1,0 +1,195 @@
+"""Whatever goes wrong gives one clear error, no hang, and keeps what was learned."""
+
+import asyncio
+import os
+import threading
+import time
+import traceback
+
+import numpy as np
+import psutil
+import pytest
+
+import asyncrl
+from asyncrl import (
+    PPO,
+    EnvError,
+    LearnerError,
+    Limits,
+    Model,
+    ProcessError,
+    SettingsError,
+    Trainer,
+)
+from tests.toys import Counter, Faulty, Slow, balances, until
+
+QUICK = PPO(batch_size=64, rollout_length=4, epochs=1)
+
+
+def explode(*_):
+    raise KeyError("the simulator broke")
+
+
+async def cancelled_elsewhere():
+    future = asyncio.get_running_loop().create_future()
+    future.cancel()
+    await future
+
+
+def changed(position, value):
+    return lambda *result: (*result[:position], value, *result[position + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("fault", "processes", "cause"),
+    [
+        (explode, 0, " raised KeyError: 'the simulator broke'"),
+        (explode, 1, " raised KeyError: 'the simulator broke'"),
+        (changed(0, np.array([0, np.nan, 0])), 1, ": an observation holds nan"),
+        (changed(1, float("inf")), 0, ": a reward is inf"),
+        (changed(0, np.zeros(1)), 0, r": an observation has shape \(1,\)"),
+    ],
+)
+async def test_an_env_fault_names_the_env_and_keeps_the_policy(
+    fault, processes, cause, tmp_path, leftovers
+):
+    left = leftovers()
+    options = {"actors": 4, "processes": processes, "run_dir": tmp_path}
+    async with Trainer(lambda: Faulty(fault, at=203), QUICK, **options) as trainer:
+        for _ in range(2):
+            with pytest.raises(EnvError, match=f"^env Faulty{cause}") as caught:
+                await trainer.run()
+            assert balances(trainer.stats())
+        if fault is explode:
+            assert "in explode" in "".join(traceback.format_exception(caught.value))
+        assert len((await trainer.evaluate(2)).returns) == 2
+    weights = asyncrl.load(tmp_path).weights
+    assert weights["normalizer.count"] == trainer.stats().trained_steps > 500
+    assert not left()
+
+
+class NanAtReset(Counter):
+    def reset(self, **arguments):
+        return np.full(3, np.nan), {}
+
+
+class OldReset(Counter):
+    def reset(self, **arguments):
+        return np.zeros(3)
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "error", "message"),
+    [
+        ("CartPol-v1", {}, EnvError, "CartPol-v1.*Did you mean: `CartPole`"),
+        (
+            "Blackjack-v1",
+            {},
+            EnvError,
+            "Blackjack-v1.*observation_space is Tuple.*Box and Discrete",
+        ),
+        (explode, {}, EnvError, "env explode raised KeyError"),
+        (lambda: None, {}, EnvError, "returned None, which has no observation_space"),
+        (Counter(), {}, SettingsError, "a function that makes an env"),
+        (NanAtReset, {}, EnvError, "NanAtReset: an observation holds nan"),
+        (OldReset, {}, EnvError, r"OldReset.*must return \(observation, info\)"),
+        (lambda: Slow(Counter(), cancelled_elsewhere), {}, EnvError, "Slow.*had been cancelled"),
+        (lambda: Slow(Counter()), {"envs_per_actor": 2}, SettingsError, "Slow is async"),
+        (lambda lock=threading.Lock(): Counter(), {}, SettingsError, "lock.*processes=0"),  # noqa: B008
+        (Counter, {"device": "cuda:99"}, SettingsError, "torch sees"),
+        (Counter, {"run_dir": __file__}, SettingsError, "as run_dir"),
+    ],
+)
+async def test_what_cannot_start_says_why(env, options, error, message, leftovers):
+    left = leftovers()
+    with pytest.raises(error, match=message):
+        async with Trainer(env, **options) as trainer:
+            await trainer.run(steps=1)
+    assert not left()
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (PPO, {"learning_rate": 0}),
+        (PPO, {"learning_rate": "3e-4"}),
+        (PPO, {"gamma": 1.01}),
+        (PPO, {"gae_lambda": float("nan")}),
+        (PPO, {"epochs": 1.5}),
+        (PPO, {"rollout_length": 0}),
+        (PPO, {"minibatch_size": 64, "batch_size": 32}),
+        (Model, {"hidden": 64}),
+        (Model, {"hidden": (64, 0)}),
+        (Model, {"activation": "sigmoid"}),
+        (Limits, {"grace": -1}),
+        (Trainer, {"actors": -1}),
+        (Trainer, {"actors": 10**9}),
+        (Trainer, {"processes": True}),
+        (Trainer, {"algorithm": PPO}),
+        (Trainer, {"device": "gpu"}),
+        (Trainer, {"seed": -1}),
+        (Trainer, {"transport": "udp"}),
+    ],
+)
+def test_an_impossible_setting_is_named(make, settings):
+    with pytest.raises(SettingsError, match=next(iter(settings))):
+        make(*(["CartPole-v1"] if make is Trainer else []), **settings)
+
+
+async def test_an_update_that_diverges_is_undone(tmp_path):
+    def make():
+        return Faulty(changed(1, 1e300), at=203)
+
+    async with Trainer(make, QUICK, actors=4, run_dir=tmp_path) as trainer:
+        with pytest.raises(LearnerError, match="non-finite, and was undone"):
+            await trainer.run()
+        stats = trainer.stats()
+    assert balances(stats)
+    assert stats.drop_reasons == {"failed_update": 64}
+    assert asyncrl.load(tmp_path).weights["normalizer.count"] == stats.trained_steps > 500
+
+
+async def test_a_dead_actor_process_is_an_error(tmp_path, leftovers):
+    left = leftovers()
+
+    def make():
+        return Faulty(lambda *_: os._exit(7), at=2003)
+
+    async with Trainer(make, QUICK, actors=4, processes=1, run_dir=tmp_path) as trainer:
+        with pytest.raises(ProcessError, match=r"\(env Faulty\) exited with status 7"):
+            await trainer.run()
+        assert balances(trainer.stats())
+    assert asyncrl.load(tmp_path).weights["normalizer.count"] > 7000
+    assert not left()
+
+
+async def test_a_dead_learner_is_an_error_and_its_last_weights_are_saved(tmp_path, leftovers):
+    left = leftovers()
+    async with Trainer(lambda: Slow(Counter()), QUICK, run_dir=tmp_path) as trainer:
+        training = asyncio.create_task(trainer.run())
+        await until(lambda: trainer.stats().updates > 5)
+        (learner,) = (thing for thing in left() if isinstance(thing, psutil.Process))
+        learner.kill()
+        with pytest.raises(ProcessError, match="learner process was killed by signal 9"):
+            await training
+        assert balances(trainer.stats())
+    assert asyncrl.load(tmp_path).weights["normalizer.count"] > 5 * 64
+    assert not left()
+
+
+async def test_an_env_that_blocks_for_ever_does_not_hang_the_end_of_a_run(tmp_path, leftovers):
+    left = leftovers()
+    options = {"limits": Limits(grace=0, unresponsive=0.5), "run_dir": tmp_path, "actors": 4}
+
+    def make():
+        return Faulty(lambda *_: time.sleep(1000), at=203)
+
+    async with Trainer(make, QUICK, processes=1, **options) as trainer:
+        training = asyncio.create_task(trainer.run())
+        await until(lambda: trainer.stats().trained_steps >= 768)
+        await asyncio.sleep(0.2)
+        trainer.stop()
+        with pytest.raises(ProcessError, match="Faulty have not answered"):
+            await training
+    assert asyncrl.load(tmp_path).weights["normalizer.count"] >= 768
+    assert not left()

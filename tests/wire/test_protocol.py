@@ -1,0 +1,188 @@
+"""The two ends of the protocol, joined by a simulated link and by real sockets."""
+
+import asyncio
+import random
+from collections import deque
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import pytest
+import zmq
+
+from asyncrl.errors import ProtocolError
+from asyncrl.tasks import race
+from asyncrl.wire import uplink, weights
+from asyncrl.wire.codec import Message
+from asyncrl.wire.connection import Connection
+from asyncrl.wire.hub import Hub
+from asyncrl.wire.segments import SegmentQueue, Segments
+from asyncrl.wire.socket import Socket
+from asyncrl.wire.uplink import Uplink
+from asyncrl.wire.weights import PolicyState
+from tests.toys import until
+
+
+def segment(start, length, stream=0, width=1):
+    """Steps whose reward and observation are their index."""
+    index = np.arange(start, start + length + 1)
+    observations = index[:, None].repeat(width, 1).astype(np.float64)
+    return Segments(
+        observation=observations[:-1],
+        action=np.zeros(length, int),
+        log_prob=np.zeros(length),
+        version=np.zeros(length, int),
+        reward=index[:-1].astype(float),
+        terminated=np.zeros(length, bool),
+        stream=np.array([stream]),
+        start=np.array([start]),
+        length=np.array([length]),
+        truncated=np.array([True]),
+        next_observation=observations[-1:],
+    )
+
+
+def state(version, size=100):
+    return PolicyState({"w": np.full(size, version, np.float32)}, version)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_queue_cuts_anywhere_without_changing_a_transition(seed):
+    rng, queue, ends = random.Random(seed), SegmentQueue(), [0]
+    for _ in range(10):
+        parts = []
+        for _ in range(rng.randint(1, 4)):
+            parts.append(segment(ends[-1], rng.randint(1, 9)))
+            ends.append(ends[-1] + len(parts[-1]))
+        queue.put(Segments.join(parts))
+    position = 0
+    while queue.steps:
+        wanted = rng.randint(1, min(queue.steps, 20))
+        taken = Segments.checked(vars(queue.take(wanted)))
+        assert taken.reward.tolist() == list(range(position, position + wanted))
+        after = position + taken.length.cumsum()
+        assert taken.start.tolist() == (after - taken.length).tolist()
+        assert taken.next_observation[:, 0].tolist() == after.tolist()
+        assert taken.truncated.tolist() == [end in ends for end in after]
+        position += wanted
+    assert position == ends[-1]
+
+
+def test_segments_whose_columns_disagree_are_refused():
+    with pytest.raises(ProtocolError, match="disagree"):
+        Segments.checked(vars(segment(0, 4)) | {"length": np.array([5])})
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_link_that_drops_and_repeats_loses_and_duplicates_nothing(seed, monkeypatch):
+    monkeypatch.setattr(weights, "CHUNK_BYTES", 200)
+    monkeypatch.setattr(uplink, "MESSAGE_BYTES", 500)
+    rng, up, down, arrived, adopted = random.Random(seed), deque(), deque(), [], []
+    faults = 0.2
+
+    def transmit(link, message):
+        link.extend([message] * (rng.choice([0, 2]) if rng.random() < faults else 1))
+        return True
+
+    hub = Hub(lambda message, _: transmit(down, message), arrived.append)
+    end = Uplink(lambda message: transmit(up, message), adopted.append)
+    end.envs = 1
+    sent = version = 0
+
+    def exchange():
+        while up and rng.random() < 0.9:
+            hub.receive(b"peer", up.popleft())
+        hub.answer(credit=40, rollout_length=8)
+        while down and rng.random() < 0.9:
+            end.receive(down.popleft())
+
+    for _ in range(400):
+        if end.has_credit:
+            end.put(segment(sent, length := rng.randint(1, 8)))
+            sent += length
+        assert end.steps < 40 + 8
+        if rng.random() < 0.2:
+            hub.publish(state(version := version + 1))
+        if rng.random() < 0.2:
+            end.hello()
+        exchange()
+    faults = 0
+    end.send_all()
+    for _ in range(30):
+        end.hello()
+        exchange()
+
+    assert sent > 300
+    assert Segments.join(arrived).reward.tolist() == list(range(sent))
+    assert end.steps == 0
+    versions = [received.version for received in adopted]
+    assert versions == sorted(set(versions))
+    assert versions[-1] == version
+    assert all((received.weights["w"] == received.version).all() for received in adopted)
+
+
+def test_credit_is_shared_by_env_count_and_one_snapshot_is_in_flight_at_most():
+    sent = []
+    hub = Hub(lambda message, to: sent.append((to, message)), None)
+    for name, envs in ((b"a", 3), (b"b", 1)):
+        hub.receive(name, Message("hello", {"envs": envs, "sent": 0, "version": -1, "pull": 1}))
+    for version in range(5):
+        hub.publish(state(version))
+        hub.answer(credit=100, rollout_length=8)
+    assert [(to, m.kind, m.fields.get("credit")) for to, m in sent] == [
+        (b"a", "weights", None),
+        (b"a", "grant", 75),
+        (b"b", "weights", None),
+        (b"b", "grant", 25),
+    ]
+
+
+@pytest.mark.parametrize("transport", ["ipc", "tcp"])
+def test_real_sockets_survive_a_rebind_cancelled_reads_and_junk(run_loop, transport, tmp_path):
+    async def main():
+        socket = Socket.bind(f"ipc://{tmp_path}/s" if transport == "ipc" else "tcp://127.0.0.1:*")
+        address, arrived, adopted = socket.address, [], []
+        hub = Hub(lambda message, to: socket.send(message, to), arrived.append)
+        hub.publish(state(7, size=3_000_000))  # several chunks
+        connection = Connection(adopted.append, lambda: None)
+        connection.uplink.envs = 1
+
+        def drain():
+            socket.drain(hub.receive)
+            hub.answer(credit=64, rollout_length=8)
+
+        async def learn():
+            nonlocal socket
+            rebound = False
+            while len(arrived) < 200:
+                await race(partial(socket.read, drain), partial(asyncio.sleep, 0.001))
+                if len(arrived) > 50 and not rebound:
+                    await asyncio.sleep(0.02)  # so that there is unread input to lose
+                    socket.close()
+                    socket, rebound = Socket.bind(address), True
+
+        async def act():
+            with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
+                stranger.linger = 0
+                stranger.connect(address)
+                stranger.send_multipart([b"junk", b"more"])
+                for index in range(200):
+                    await connection.wait_until(lambda: connection.uplink.has_credit)
+                    connection.uplink.put(segment(8 * index, 8, width=2000))  # over 64 KiB
+                await until(lambda: False)
+
+        try:
+            await race(learn, act, lambda: connection.serve(address, b"peer"))
+        finally:
+            socket.close()
+        return arrived, adopted
+
+    arrived, adopted = run_loop(main())
+    observations = Segments.join(arrived).observation
+    assert (observations == np.arange(1600)[:, None]).all()
+    assert [(got.version, got.weights["w"].sum()) for got in adopted] == [(7, 21_000_000)]
+
+
+async def test_a_send_to_nobody_fails_at_once():
+    with closing(Socket.bind("tcp://127.0.0.1:*")) as router:
+        assert not router.send(Message("grant"), to=b"nobody")
