@@ -1,0 +1,1 @@
+"""asyncrl against its peers on the same work. Run `python -m benchmarks --help`."""

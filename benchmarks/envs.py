@@ -1,0 +1,88 @@
+"""The environments that every library steps."""
+
+import asyncio
+import math
+import random
+from collections.abc import Awaitable, Iterable
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import uvloop
+
+MEDIAN_LATENCY = 0.010
+LATENCY_SIGMA = 1.0
+MEAN_LATENCY = MEDIAN_LATENCY * math.exp(LATENCY_SIGMA**2 / 2)
+
+
+def make_env(env_id: str) -> gym.Env:
+    return gym.make(env_id, disable_env_checker=True)
+
+
+class SlowEnv:
+    """An env whose every step waits a log-normal time, as a call to a remote service does."""
+
+    def __init__(self, env_id: str) -> None:
+        self.env = make_env(env_id)
+        self.observation_space = self.env.observation_space
+        self.action_space = self.env.action_space
+
+    async def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        return self.env.reset(seed=seed, options=options)
+
+    async def step(self, action: Any) -> tuple:
+        await asyncio.sleep(MEDIAN_LATENCY * random.lognormvariate(0, LATENCY_SIGMA))
+        return self.env.step(action)
+
+    async def close(self) -> None:
+        self.env.close()
+
+
+class Steps(NamedTuple):
+    """One step of each env. Where an episode ended, `observations` starts the next."""
+
+    observations: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    final_observations: dict[int, np.ndarray]
+
+
+class EnvBatch:
+    """Envs stepped together, as the peers need them. Slow ones wait concurrently."""
+
+    def __init__(self, env_id: str, size: int, slow: bool) -> None:
+        self._slow_envs = [SlowEnv(env_id) for _ in range(size)] if slow else []
+        self._envs = [e.env for e in self._slow_envs] or [make_env(env_id) for _ in range(size)]
+        self._loop = uvloop.new_event_loop()
+        self.observation_space = self._envs[0].observation_space
+        self.action_space = self._envs[0].action_space
+
+    def reset(self, seed: int) -> np.ndarray:
+        return np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(self._envs)])
+
+    def step(self, actions: np.ndarray) -> Steps:
+        pairs = zip(self._slow_envs or self._envs, actions.tolist(), strict=True)
+        results: list[Any] = [env.step(action) for env, action in pairs]
+        if self._slow_envs:
+            results = self._loop.run_until_complete(_gather(results))
+
+        observations, rewards, terminated, truncated, _ = zip(*results, strict=True)
+        steps = Steps(
+            np.array(observations),
+            np.array(rewards, dtype=np.float32),
+            np.array(terminated),
+            np.array(truncated),
+            final_observations={},
+        )
+        for i in np.flatnonzero(steps.terminated | steps.truncated).tolist():
+            steps.final_observations[i] = observations[i]
+            steps.observations[i] = self._envs[i].reset()[0]
+        return steps
+
+    def close(self) -> None:
+        self._loop.close()
+
+
+async def _gather(steps: Iterable[Awaitable[tuple]]) -> list[tuple]:
+    return await asyncio.gather(*steps)

@@ -1,0 +1,38 @@
+"""What a runner is asked to train."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+
+@dataclass(frozen=True)
+class Job:
+    """One PPO run. `None` leaves a setting to asyncrl; the peers need them all."""
+
+    env_id: str = "CartPole-v1"
+    envs: int | None = None
+    slow: bool = False
+    rollout_length: int | None = None
+    batch_size: int | None = None
+    minibatch_size: int | None = None
+    epochs: int | None = None
+    seed: int = 0
+    device: str = "cpu"
+    snapshot_interval: float | None = None
+
+    # asyncrl only.
+    uvloop: bool = True
+    until_return: float | None = None
+    probe_loop: bool = False
+
+    # Peers only.
+    options: dict[str, float] = field(default_factory=dict)  # under the peer's own names
+    normalize_observations: bool = False
+    anneal_steps: int | None = None  # SB3: the learning rate and clip range fall to 0 over these
+    workers: int = 1  # Sample Factory: processes that share the envs
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Job":
+        return cls(**json.loads(text))

@@ -1,0 +1,45 @@
+"""The libraries under test, and the interpreter that each runs in."""
+
+import subprocess
+import sys
+import venv
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    title: str
+    runner: str
+    requirements: tuple[str, ...] = ()
+
+    def interpreter(self, venvs: Path) -> Path:
+        """This interpreter for asyncrl. For a peer, that of its venv, made first if need be."""
+        if not self.requirements:
+            return Path(sys.executable)
+        folder = venvs.absolute() / self.name
+        python = folder / "bin" / "python"
+        if not python.exists():
+            venv.create(folder, with_pip=True)
+
+        torch = "torch==" + version("torch").partition("+")[0]
+        requirements = [torch, "uvloop", *self.requirements]
+        stamp = folder / "benchmark-requirements.txt"
+        if not stamp.exists() or stamp.read_text().split() != requirements:
+            print(f"Installing {self.title} in {folder}", file=sys.stderr)
+            # torch goes in alone, so that the peer's dependencies have no say in which build.
+            for batch in ([torch], requirements):
+                install = [str(python), "-m", "pip", "install", "--quiet", *batch]
+                subprocess.run(install, stdout=sys.stderr, check=True)
+            stamp.write_text("\n".join(requirements))
+        return python
+
+
+ASYNCRL = Library("asyncrl", "asyncrl", "run_asyncrl")
+SB3 = Library("sb3", "SB3", "run_sb3", ("stable-baselines3==2.9.2",))
+SAMPLE_FACTORY = Library(
+    "sf", "Sample Factory", "run_sample_factory", ("sample-factory==2.1.1", "numpy<2")
+)
+LIBRARIES = (ASYNCRL, SB3, SAMPLE_FACTORY)

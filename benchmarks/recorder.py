@@ -1,0 +1,82 @@
+"""The folder through which a runner reports to the benchmark.
+
+Times are `time.monotonic()`, which all processes on a machine share.
+"""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.job import Job
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def progress_file(self) -> Path:
+        return self.path / "progress.txt"
+
+    @property
+    def lateness_file(self) -> Path:
+        return self.path / "lateness.npy"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.path / "stop"
+
+    @property
+    def solved_file(self) -> Path:
+        return self.path / "solved"
+
+    def progress(self) -> list[tuple[float, int]]:
+        """The time and the total of trained steps, after each update."""
+        rows = map(str.split, self.progress_file.read_text().splitlines())
+        return [(float(at), int(steps)) for at, steps in rows]
+
+    def snapshots(self) -> list[tuple[float, Path]]:
+        """The time and the file of each snapshot, oldest first."""
+        paths = self.path.glob("snapshot-*")
+        return sorted((float(path.stem.removeprefix("snapshot-")), path) for path in paths)
+
+
+class Recorder:
+    """The runner's side of a `RunFolder`."""
+
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self.job = job
+        self.folder = folder
+        self._trained_steps = 0
+        self._last_snapshot = 0.0
+
+    @classmethod
+    def from_command_line(cls) -> "Recorder":
+        job, folder = sys.argv[1:]
+        return cls(Job.from_json(job), RunFolder(Path(folder)))
+
+    @property
+    def should_stop(self) -> bool:
+        return self.folder.stop_file.exists()
+
+    def record(self, trained_steps: int) -> bool:
+        """Note the total of trained steps, and return whether a snapshot is due."""
+        if trained_steps == self._trained_steps:
+            return False
+        self._trained_steps = trained_steps
+        now = time.monotonic()
+        with self.folder.progress_file.open("a") as file:
+            file.write(f"{now} {trained_steps}\n")
+        interval = self.job.snapshot_interval
+        return interval is not None and now - self._last_snapshot >= interval
+
+    @contextmanager
+    def snapshot(self, suffix: str) -> Iterator[Path]:
+        """Yield a path to save a policy to. The snapshot dates from when it is complete."""
+        draft = self.folder.path / f"draft{suffix}"
+        yield draft
+        self._last_snapshot = time.monotonic()
+        draft.rename(self.folder.path / f"snapshot-{self._last_snapshot}{suffix}")

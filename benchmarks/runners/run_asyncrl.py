@@ -1,0 +1,74 @@
+"""asyncrl, through its public API."""
+
+import asyncio
+import time
+from array import array
+from functools import partial
+
+import numpy as np
+import uvloop
+
+import asyncrl
+from benchmarks.envs import SlowEnv, make_env
+from benchmarks.job import Job
+from benchmarks.recorder import Recorder
+
+POLL_INTERVAL = 0.025
+TIMER_INTERVAL = 0.001
+
+
+def make_trainer(job: Job) -> asyncrl.Trainer:
+    names = ("rollout_length", "batch_size", "minibatch_size", "epochs")
+    algorithm = asyncrl.PPO(**{n: getattr(job, n) for n in names if getattr(job, n) is not None})
+    env = partial(SlowEnv if job.slow else make_env, job.env_id)
+    trainer = partial(asyncrl.Trainer, env, algorithm, device=job.device, seed=job.seed)
+    if job.envs is None:
+        return trainer()
+    return trainer(actors=job.envs) if job.slow else trainer(actors=1, envs_per_actor=job.envs)
+
+
+async def save_snapshot(trainer: asyncrl.Trainer, recorder: Recorder) -> None:
+    with recorder.snapshot(".safetensors") as path:
+        await trainer.save(path)
+
+
+async def follow(trainer: asyncrl.Trainer, recorder: Recorder, training: asyncio.Task) -> None:
+    while not training.done():
+        await asyncio.sleep(POLL_INTERVAL)
+        if recorder.record(trainer.stats().trained_steps):
+            await save_snapshot(trainer, recorder)
+        if recorder.should_stop:
+            trainer.stop()
+
+
+async def probe_loop(recorder: Recorder, training: asyncio.Task) -> None:
+    """Save when each tick of a timer was set, and how late it fired."""
+    ticks = array("d")  # gives the garbage collector nothing to walk
+    while not training.done():
+        start = time.monotonic()
+        await asyncio.sleep(TIMER_INTERVAL)
+        ticks.extend((start, time.monotonic() - start - TIMER_INTERVAL))
+    np.save(recorder.folder.lateness_file, np.reshape(ticks, (-1, 2)))
+
+
+async def train(recorder: Recorder) -> None:
+    job = recorder.job
+    async with make_trainer(job) as trainer, asyncio.TaskGroup() as tasks:
+        training = tasks.create_task(trainer.run(until_return=job.until_return))
+        tasks.create_task(follow(trainer, recorder, training))
+        if job.probe_loop:
+            tasks.create_task(probe_loop(recorder, training))
+        stats = await training
+        if stats.solved:
+            await save_snapshot(trainer, recorder)
+            recorder.folder.solved_file.touch()
+
+
+def main() -> None:
+    recorder = Recorder.from_command_line()
+    run = uvloop.run if recorder.job.uvloop else asyncio.run
+    run(train(recorder))
+
+
+if __name__ == "__main__":
+    main()

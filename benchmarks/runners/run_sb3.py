@@ -1,0 +1,104 @@
+"""Stable-Baselines3's PPO, whose default policy is a separate 64x64 tanh actor and critic."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from benchmarks.envs import EnvBatch
+from benchmarks.job import Job
+from benchmarks.mlp import Mlp
+from benchmarks.recorder import Recorder
+
+
+class BatchVecEnv(VecEnv):
+    """Faster than `DummyVecEnv`, which deep-copies every info, and slow envs wait together."""
+
+    def __init__(self, job: Job) -> None:
+        self._envs = EnvBatch(job.env_id, job.envs, job.slow)
+        super().__init__(job.envs, self._envs.observation_space, self._envs.action_space)
+
+    def reset(self) -> np.ndarray:
+        return self._envs.reset(self._seeds[0])
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> tuple:
+        steps = self._envs.step(self._actions)
+        infos: list[dict] = [{} for _ in range(self.num_envs)]
+        for i, observation in steps.final_observations.items():
+            infos[i]["terminal_observation"] = observation
+            infos[i]["TimeLimit.truncated"] = not steps.terminated[i]
+        return steps.observations, steps.rewards, steps.terminated | steps.truncated, infos
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list:
+        return [None] * self.num_envs  # training asks only for `render_mode`
+
+    def _unused(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    set_attr = env_method = env_is_wrapped = _unused
+
+
+class Follow(BaseCallback):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def _on_rollout_start(self) -> None:
+        # Between an update and the next rollout, every step taken has been trained on.
+        if self._recorder.record(self.model.num_timesteps):
+            with self._recorder.snapshot(".npz") as path:
+                export(self.model).save(path)
+
+    def _on_step(self) -> bool:
+        return not self._recorder.should_stop
+
+
+def export(model: PPO) -> Mlp:
+    layers = (model.policy.mlp_extractor.policy_net, model.policy.action_net)
+    parameters = [p.numpy(force=True) for layer in layers for p in layer.parameters()]
+    env = model.get_vec_normalize_env()
+    if env is None:
+        return Mlp(parameters)
+    return Mlp(parameters, env.obs_rms.mean, np.sqrt(env.obs_rms.var + env.epsilon), env.clip_obs)
+
+
+def make_model(job: Job) -> PPO:
+    env: VecEnv = BatchVecEnv(job)
+    if job.normalize_observations:
+        env = VecNormalize(env, norm_reward=False)
+    options: dict[str, Any] = dict(job.options)
+    if job.anneal_steps:
+        for name in ("learning_rate", "clip_range"):
+            options[name] = LinearSchedule(options[name], end=0, end_fraction=1)
+    return PPO(
+        "MlpPolicy",
+        env,
+        n_steps=job.batch_size // job.envs,  # SB3's batch is always one rollout of every env
+        batch_size=job.minibatch_size,
+        n_epochs=job.epochs,
+        seed=job.seed,
+        device=job.device,
+        **options,
+    )
+
+
+def main() -> None:
+    recorder = Recorder.from_command_line()
+    torch.set_num_threads(1)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    make_model(recorder.job).learn(recorder.job.anneal_steps or sys.maxsize, Follow(recorder))
+
+
+if __name__ == "__main__":
+    main()

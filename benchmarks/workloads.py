@@ -1,0 +1,148 @@
+"""What is measured, and each library's settings for it."""
+
+from dataclasses import dataclass, replace
+
+from benchmarks.envs import MEAN_LATENCY
+from benchmarks.job import Job
+from benchmarks.libraries import ASYNCRL, SAMPLE_FACTORY, SB3, Library
+from benchmarks.measures import Lateness, Measure, Throughput, TimeToScore, UntilReturn
+from benchmarks.scoring import TASKS
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    detail: str
+    measure: Measure
+    jobs: dict[Library, Job]
+    target: str
+    repeats: int = 3
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}: {self.detail}"
+
+
+def ceiling(job: Job) -> float | None:
+    """The steps per second that slow envs would make if nothing else took any time."""
+    return job.envs / MEAN_LATENCY if job.slow and job.envs else None
+
+
+def peer(job: Job, workers: int = 1) -> Job:
+    """At the peers' default learning rates, a few seconds of training would show nothing."""
+    return replace(job, workers=workers, options={"learning_rate": 2e-3})
+
+
+def same_work(job: Job, workers: int = 1) -> dict[Library, Job]:
+    return {ASYNCRL: job, SB3: peer(job), SAMPLE_FACTORY: peer(job, workers)}
+
+
+def derived(job: Job) -> Job:
+    """Leave asyncrl to derive the rollout and batch from the env count."""
+    return replace(job, rollout_length=None, batch_size=None)
+
+
+FAST_64 = Job(envs=64, rollout_length=32, batch_size=2048, minibatch_size=512, epochs=1)
+SLOW_256 = replace(FAST_64, envs=256, slow=True)
+SLOW_1024 = replace(SLOW_256, envs=1024, rollout_length=8, batch_size=8192)
+
+# rl-baselines3-zoo's tuned PPO for CartPole-v1.
+SB3_ZOO = Job(
+    envs=8,
+    batch_size=256,
+    minibatch_size=256,
+    epochs=20,
+    anneal_steps=100_000,
+    options={"learning_rate": 1e-3, "clip_range": 0.2, "gamma": 0.98, "gae_lambda": 0.8},
+)
+
+# The best of a short search. Waiting on envs leaves the peers time for more epochs.
+SB3_SLOW = replace(
+    SLOW_1024,
+    batch_size=1024,
+    minibatch_size=256,
+    epochs=4,
+    normalize_observations=True,
+    options={"learning_rate": 2e-3, "gamma": 0.95},
+)
+SAMPLE_FACTORY_SLOW = replace(
+    SLOW_1024,
+    epochs=4,
+    workers=32,
+    normalize_observations=True,
+    options={"learning_rate": 2e-3, "gamma": 0.98, "ppo_clip_ratio": 0.3},
+)
+
+WORKLOADS = (
+    Workload("W1", "64 envs, 1 epoch", Throughput(), same_work(FAST_64), "2.4x SB3, 2x any peer"),
+    Workload(
+        "W1b",
+        "64 envs, 4 epochs",
+        Throughput(),
+        same_work(replace(FAST_64, epochs=4)),
+        "2x any peer",
+    ),
+    Workload(
+        "W2",
+        "time to 475",
+        TimeToScore(cap=60),
+        {ASYNCRL: Job(), SB3: SB3_ZOO},
+        "2x SB3",
+        repeats=5,
+    ),
+    Workload(
+        "W3",
+        "256 slow envs",
+        Throughput(seconds=10),
+        same_work(SLOW_256, workers=16),
+        "95% of the ceiling",
+    ),
+    Workload(
+        "W3b",
+        "1,024 slow envs",
+        Throughput(seconds=10),
+        same_work(SLOW_1024, workers=32) | {ASYNCRL: derived(SLOW_1024)},
+        "85% of the ceiling",
+    ),
+    Workload(
+        "W3b-score",
+        "1,024 slow envs, time to 475",
+        TimeToScore(cap=60),
+        {ASYNCRL: Job(envs=1024, slow=True), SB3: SB3_SLOW, SAMPLE_FACTORY: SAMPLE_FACTORY_SLOW},
+        "3x any peer",
+    ),
+    Workload(
+        "W3c",
+        "10,000 slow envs (Sample Factory: 8,192)",
+        Throughput(seconds=25),
+        {
+            ASYNCRL: derived(replace(SLOW_1024, envs=10_000)),
+            SAMPLE_FACTORY: peer(replace(SLOW_1024, envs=8192), workers=16),
+        },
+        "2x any peer, under 1 GB, solves",
+    ),
+    *(
+        Workload(
+            "W3d",
+            f"{envs:,} slow envs on {loop}",
+            Lateness(),
+            {ASYNCRL: Job(envs=envs, slow=True, uvloop=loop == "uvloop")},
+            f"under {limit} ms",
+            repeats=1,
+        )
+        for envs, limit in ((1000, 5), (10_000, 20))
+        for loop in ("asyncio", "uvloop")
+    ),
+    *(
+        Workload(
+            "learning",
+            f"{env_id}, {detail}",
+            UntilReturn(cap=120),
+            {ASYNCRL: replace(job, env_id=env_id)},
+            f"every seed reaches {task.goal}",
+            repeats=5,
+        )
+        for env_id, task in TASKS.items()
+        for detail, job in (("fast envs", Job()), ("1,024 slow envs", Job(envs=1024, slow=True)))
+    ),
+)
