@@ -1,10 +1,15 @@
-"""The array type that every layer shares."""
+"""The array type that every layer shares, and two operations on it."""
 
 from typing import Any
 
 import numpy as np
 
 Array = np.ndarray[Any, np.dtype[Any]]
+
+
+def every(flags: Array) -> bool:
+    """`flags.all()`, which on small arrays takes several times as long as this."""
+    return bool(np.count_nonzero(flags) == flags.size)
 
 
 def grown(array: Array, rows: int) -> Array:

@@ -14,6 +14,9 @@ MEDIAN_LATENCY = 0.010
 LATENCY_SIGMA = 1.0
 MEAN_LATENCY = MEDIAN_LATENCY * math.exp(LATENCY_SIGMA**2 / 2)
 
+# Each side gets the kind of integer that its Gymnasium checks faster.
+INT_ACTIONS = gym.__version__.startswith("0.")
+
 
 def make_env(env_id: str) -> gym.Env:
     return gym.make(env_id, disable_env_checker=True)
@@ -62,7 +65,7 @@ class EnvBatch:
         return np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(self._envs)])
 
     def step(self, actions: np.ndarray) -> Steps:
-        pairs = zip(self._slow_envs or self._envs, actions.tolist(), strict=True)
+        pairs = zip(self._slow_envs or self._envs, actions.tolist() if INT_ACTIONS else actions, strict=True)
         results: list[Any] = [env.step(action) for env, action in pairs]
         if self._slow_envs:
             results = self._loop.run_until_complete(_gather(results))

@@ -1,6 +1,8 @@
 """One actor: a coroutine that asks for actions and steps its envs."""
 
 import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 import anyio
 
@@ -11,7 +13,7 @@ from asyncrl.envs.adapters import Envs
 class Actor:
     def __init__(self, slot: int) -> None:
         self.slot = slot
-        self.scope = anyio.CancelScope()
+        self._scope = anyio.CancelScope()
         self.built = asyncio.Event()  # its envs exist, or never will
         self.gone = asyncio.Event()  # they are closed
         self._request: Request | None = None
@@ -28,15 +30,32 @@ class Actor:
         if self._request is not None and not self._request.done():
             self._request.set_result(None)
         else:
-            self.scope.deadline = min(self.scope.deadline, anyio.current_time() + grace)
+            self._scope.deadline = min(self._scope.deadline, anyio.current_time() + grace)
 
-    async def play(self, envs: Envs, dispatcher: Dispatcher, seed: int) -> None:
-        self.built.set()
-        await envs.reset(seed)
-        while not self._leaving:
-            self._request = dispatcher.request(self.slot)
-            actions = await self._request
-            if actions is None or self._leaving:
-                return
-            if await envs.step(actions) and not self._leaving:
-                await envs.restart()
+    async def play(
+        self,
+        opening: AbstractAsyncContextManager[Envs],
+        dispatcher: Dispatcher,
+        seed: int,
+        on_fault: Callable[[Exception], None],
+        on_exit: Callable[[], None],
+    ) -> None:
+        """The actor's whole life. Every step resumes each frame above it, so there are few."""
+        try:
+            with self._scope:
+                async with opening as envs:
+                    self.built.set()
+                    await envs.reset(seed)
+                    while not self._leaving:
+                        self._request = dispatcher.request(self.slot)
+                        actions = await self._request
+                        if actions is None or self._leaving:
+                            break
+                        if envs.finish(await envs.step(actions)) and not self._leaving:
+                            await envs.restart()
+        except Exception as error:
+            on_fault(error)
+        finally:
+            on_exit()
+            self.built.set()
+            self.gone.set()

@@ -6,7 +6,7 @@ import numpy as np
 
 from asyncrl.acting.recorder import Recorder
 from asyncrl.arrays import Array, grown
-from asyncrl.envs.board import NOTHING, Board, Steps
+from asyncrl.envs.board import Board, Steps
 from asyncrl.reporting.stats import RECENT_EPISODES
 
 
@@ -31,7 +31,7 @@ class Collector:
 
     def collect(self) -> None:
         """Record the steps on the board. An unusable one is dropped, and raises after the rest."""
-        rows = (self.board.outcome != NOTHING).nonzero()[0]
+        rows = self.board.outcome.nonzero()[0]
         if not len(rows):
             return
         steps = self.board.take(rows)

@@ -3,9 +3,11 @@
 import asyncio
 import heapq
 import math
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn, Self
 
 import anyio
@@ -30,6 +32,7 @@ from asyncrl.wire.connection import Connection
 # Rows released per turn of the loop. On the application's loop, its own work comes first.
 GUEST_ROWS_PER_TURN = 96
 OWN_ROWS_PER_TURN = 1024
+NICENESS = 5  # of actor processes: on a shared core, the learner and the application go first
 ACTORS_PER_TURN = 4  # hired or dismissed; each builds or closes envs
 
 
@@ -54,6 +57,7 @@ class Crew:
         self.policy = LearnedPolicy(policy, seed=config.seed + config.index)
         if not is_guest:
             self.policy.runner.inline_seconds = math.inf
+            os.nice(NICENESS)
         self._connection = Connection(self.policy.adopt, lambda: self._dispatcher.wake())
         self._uplink = self._connection.uplink
         self._board = Board(config.source.spaces.observation_space)
@@ -88,7 +92,9 @@ class Crew:
         await self.wait_for_version(0)
 
     async def wait_for_version(self, version: int) -> None:
-        await self._connection.wait_until(lambda: self._uplink.version >= version)
+        while (held := self._uplink.version) < version:
+            self._uplink.hello()
+            await self._connection.wait_until(lambda: self._uplink.version > held)
 
     async def wait_for_fault(self) -> NoReturn:
         """Raise the error that stops this crew, once there is one."""
@@ -122,6 +128,7 @@ class Crew:
                 while not (actor.is_waiting or actor.gone.is_set() or self._fault):
                     await anyio.sleep(0.001)
         self._collect()
+        self._collector.recorder.flush()
         self._uplink.holding = True
         if deliver:
             self._uplink.send_all()
@@ -153,7 +160,6 @@ class Crew:
                 else:
                     milestones.append(self._dismiss().gone)
             await asyncio.sleep(0)
-        self._dispatcher.forget_departed()
         for milestone in milestones:
             await milestone.wait()
         done.set()
@@ -165,7 +171,16 @@ class Crew:
         first_stream = (self._hired * config.crews + config.index) * config.width
         self._hired += 1
         self._actors.append(actor)
-        self._group.start_soon(self._live, actor, first_stream, name="asyncrl actor")
+        rows = self._dispatcher.rows([actor.slot])
+        self._collector.open(rows, first_stream + np.arange(config.width))
+        self._group.start_soon(
+            actor.play,
+            config.source.open(self._board, int(rows[0]), config.width),
+            self._dispatcher,
+            config.seed + first_stream,
+            self._fail,
+            partial(self._release, actor),
+        )
         return actor
 
     def _dismiss(self) -> Actor:
@@ -175,23 +190,11 @@ class Crew:
             actor.leave(self._config.grace)
         return actor
 
-    async def _live(self, actor: Actor, first_stream: int) -> None:
-        config = self._config
-        rows = self._dispatcher.rows(np.array([actor.slot]))
-        self._collector.open(rows, first_stream + np.arange(config.width))
-        try:
-            with actor.scope:
-                async with config.source.open(self._board, int(rows[0]), config.width) as envs:
-                    await actor.play(envs, self._dispatcher, config.seed + first_stream)
-        except Exception as error:
-            self._fail(error)
-        finally:
-            self._collect()
-            self._collector.recorder.close(rows)
-            self._leavers.discard(actor)
-            heapq.heappush(self._free_slots, actor.slot)
-            actor.built.set()
-            actor.gone.set()
+    def _release(self, actor: Actor) -> None:
+        self._collect()
+        self._collector.recorder.close(self._dispatcher.rows([actor.slot]))
+        self._leavers.discard(actor)
+        heapq.heappush(self._free_slots, actor.slot)
 
     async def _dispatch(self) -> None:
         try:

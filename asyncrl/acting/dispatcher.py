@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict
+from itertools import islice
 from typing import NoReturn
 
 import numpy as np
@@ -32,20 +33,20 @@ class Dispatcher:
         self._width = width
         self._actors_per_turn = max(rows_per_turn // width, 1)
         self._create_future = asyncio.get_running_loop().create_future
-        self._waiting: deque[tuple[int, Request]] = deque()
+        self._requests: OrderedDict[int, Request] = OrderedDict()  # by slot, oldest first
+        self._rows: Array = np.zeros((0, width), int)  # of each slot
         self._wakeup: asyncio.Future[None] | None = None
         self.running = False
         self.busy_seconds = 0.0
         self.blocked_seconds = 0.0  # running, but without credit
 
-    def rows(self, slots: Array) -> Array:
-        if self._width == 1:
-            return slots
-        return np.ravel(slots[:, None] * self._width + np.arange(self._width))
+    def rows(self, slots: list[int]) -> Array:
+        if max(slots) >= len(self._rows):
+            self._rows = np.arange(2 * (max(slots) + 1) * self._width).reshape(-1, self._width)
+        return self._rows.take(slots, 0).ravel()
 
     def request(self, slot: int) -> Request:
-        request = self._create_future()
-        self._waiting.append((slot, request))
+        request = self._requests[slot] = self._create_future()
         if self._wakeup is not None:
             self.wake()
         return request
@@ -54,9 +55,6 @@ class Dispatcher:
         wakeup, self._wakeup = self._wakeup, None
         if wakeup is not None and not wakeup.done():
             wakeup.set_result(None)
-
-    def forget_departed(self) -> None:
-        self._waiting = deque(entry for entry in self._waiting if not entry[1].done())
 
     async def serve(self) -> NoReturn:
         while True:
@@ -76,15 +74,12 @@ class Dispatcher:
                 self.blocked_seconds += time.perf_counter() - idle_since
 
     def _can_act(self) -> bool:
-        return self.running and bool(self._waiting) and self._uplink.has_credit
+        return self.running and bool(self._requests) and self._uplink.has_credit
 
     async def _act(self) -> None:
-        take, count = self._waiting.popleft, min(len(self._waiting), self._actors_per_turn)
-        batch = [entry for _ in range(count) if not (entry := take())[1].done()]
-        if not batch:
-            return
-        slots, requests = zip(*batch, strict=True)
-        rows = self.rows(np.array(slots))
+        slots = list(islice(self._requests, self._actors_per_turn))
+        requests = [self._requests.pop(slot) for slot in slots]
+        rows = self.rows(slots)
         observations = self._collector.board.observation.take(rows, 0)
         result = await self._runner.run(observations, 1.0, None)
         recorder = self._collector.recorder

@@ -80,7 +80,7 @@ class EvaluationJob:
         playing = np.arange(len(returns))
         for length in range(1, MAX_EPISODE_STEPS + 1):
             decision = await server.action(board.observation, self.deterministic)
-            await envs.step(decision.action)
+            envs.finish(await envs.step(decision.action))
             steps = board.take(playing)
             steps.require_usable(board.space)
             returns[playing] += steps.reward

@@ -1,6 +1,7 @@
 """The program that a child process runs: it opens one service and answers its parent's calls."""
 
 import asyncio
+import gc
 import os
 import shutil
 import signal
@@ -22,6 +23,8 @@ from asyncrl.envs.registry import import_registry
 from asyncrl.tasks import task_group
 
 ORPHAN_SECONDS = 2.0  # to close its envs, once the parent has died
+# Between collections. Steps in flight make the default of 700 trip all the time, to no purpose.
+YOUNG_OBJECTS = 50_000
 
 
 async def serve(pipe: socket.socket) -> None:
@@ -79,6 +82,7 @@ def outlive_no_parent(parent: int, folder: str, served: threading.Event) -> None
 def main() -> None:
     descriptor, parent, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     os.set_inheritable(descriptor, False)
+    gc.set_threshold(YOUNG_OBJECTS)
     served = threading.Event()
     threading.Thread(target=outlive_no_parent, args=(parent, folder, served), daemon=True).start()
     uvloop.run(serve(socket.socket(fileno=descriptor)))

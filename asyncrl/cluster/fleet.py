@@ -25,7 +25,7 @@ from asyncrl.reporting.stats import Ledger
 from asyncrl.settings import Settings, cores
 from asyncrl.tasks import gather
 
-REPORT_SECONDS = 0.05
+REPORT_SECONDS = 0.1
 MIN_EVALUATION_ENVS = 16
 MAX_FOLDER_BYTES = 64  # an ipc path can have about 100
 

@@ -26,6 +26,8 @@ Ts = TypeVarTuple("Ts")
 
 # Each child has a core's worth of work, so thread pools would only fight over the cores.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+# Otherwise glibc returns each batch's memory to the kernel, and faults it in again for the next.
+_KEEP_MEMORY = {"MALLOC_TOP_PAD_": str(1 << 25), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 class Service(Protocol[S_co]):
@@ -144,7 +146,7 @@ def _spawn(descriptor: int, folder: str) -> subprocess.Popen[bytes]:
         [sys.executable, "-P", "-u", "-m", "asyncrl.cluster.child", *arguments],
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor],
-        env={**_ONE_THREAD, **os.environ, "PYTHONPATH": import_path},
+        env={**_ONE_THREAD, **_KEEP_MEMORY, **os.environ, "PYTHONPATH": import_path},
         start_new_session=True,  # Ctrl-C is for the parent, which then stops its children in order
     )
 

@@ -1,7 +1,7 @@
 """Single and vector envs, synchronous or async, behind the one interface that actors step."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,8 +18,14 @@ class Envs(Protocol):
     async def reset(self, seed: int, rows: int | None = None) -> None:
         """Start an episode in all rows, or at least the first `rows`; the i-th with `seed + i`."""
 
-    async def step(self, actions: Array) -> bool:
-        """Step the rows that are in an episode. True if some now wait for `restart`."""
+    def step(self, actions: Array) -> Awaitable[Any]:
+        """Step the rows that are in an episode. Pass the result to `finish` without an await.
+
+        The two halves let an actor await an async env's own coroutine, with none in between.
+        """
+
+    def finish(self, result: Any) -> bool:
+        """Complete a step. True if some rows now wait for `restart`."""
 
     async def restart(self) -> None:
         """Start an episode in the rows that wait for one."""
@@ -30,42 +36,53 @@ async def resolved(result: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-class SingleEnvs:
+class AsyncEnv:
+    def __init__(self, env: Any, board: Board, row: int) -> None:
+        self._env = env
+        self._board = board
+        self._row = row
+
+    async def reset(self, seed: int, rows: int | None = None) -> None:
+        self._board.start(self._row, _first_observation(await resolved(self._env.reset(seed=seed))))
+
+    def step(self, actions: Array) -> Awaitable[Any]:
+        step: Awaitable[Any] = self._env.step(actions[0])
+        return step
+
+    def finish(self, result: Any) -> bool:
+        return self._board.step(self._row, result)
+
+    async def restart(self) -> None:
+        self._board.start(self._row, _first_observation(await resolved(self._env.reset())))
+
+
+class SyncEnvs:
     """Plain envs, stepped one after another."""
 
-    def __init__(self, envs: Sequence[Any], board: Board, first_row: int, is_async: bool) -> None:
+    def __init__(self, envs: Sequence[Any], board: Board, first_row: int) -> None:
         self._envs = list(enumerate(envs, first_row))
         self._board = board
-        self._first_row = first_row
-        self._is_async = is_async
         self._ended: dict[int, Any] = {}
 
     async def reset(self, seed: int, rows: int | None = None) -> None:
         self._ended = dict(self._envs)
         for offset, (row, env) in enumerate(self._envs[:rows]):
+            self._board.start(row, _first_observation(env.reset(seed=seed + offset)))
             del self._ended[row]
-            await self._start(row, env.reset(seed=seed + offset))
 
-    async def step(self, actions: Array) -> bool:
-        write, ended, first_row = self._board.step, self._ended, self._first_row
-        for row, env in self._envs:
-            if row in ended:
-                continue
-            result = env.step(actions[row - first_row])
-            if self._is_async:
-                result = await result
-            observation, reward, terminated, truncated, _ = result
-            if write(row, observation, reward, terminated, truncated):
+    async def step(self, actions: Array) -> None:
+        write, ended = self._board.step, self._ended
+        for (row, env), action in zip(self._envs, actions, strict=True):
+            if row not in ended and write(row, env.step(action)):
                 ended[row] = env
-        return bool(ended)
+
+    def finish(self, result: None) -> bool:
+        return bool(self._ended)
 
     async def restart(self) -> None:
         for row, env in self._ended.items():
-            await self._start(row, env.reset())
+            self._board.start(row, _first_observation(env.reset()))
         self._ended.clear()
-
-    async def _start(self, row: int, reset: Any) -> None:
-        self._board.start(row, _first_observation(await resolved(reset)))
 
 
 class VectorEnvs:
@@ -87,7 +104,7 @@ class VectorEnvs:
         reset = await resolved(self._env.reset(seed=seed))
         self._board.start(self._rows, _first_observation(reset))
 
-    async def step(self, actions: Array) -> bool:
+    async def step(self, actions: Array) -> None:
         board, rows = self._board, self._rows
         observations, rewards, *ends, info = await resolved(self._env.step(actions))
         observations = board.conform(observations, rows.shape)
@@ -114,6 +131,8 @@ class VectorEnvs:
             observations, starting = board.conform(_first_observation(reset), rows.shape), ended
         if starting.any():
             board.start(rows[starting], observations[starting])
+
+    def finish(self, result: None) -> bool:
         return False
 
     async def restart(self) -> None:

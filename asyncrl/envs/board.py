@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncrl.arrays import Array, grown
+from asyncrl.arrays import Array, every, grown
 from asyncrl.envs.spaces import Space, require_usable, shape_of, to_array, usable
 from asyncrl.errors import ObservationError
 
@@ -22,7 +22,7 @@ class Steps(NamedTuple):
     ended: Array  # either of those
 
     def require_usable(self, space: Space) -> None:
-        if not np.isfinite(self.reward).all():
+        if not every(np.isfinite(self.reward)):
             reward = self.reward[~np.isfinite(self.reward)][0]
             raise ObservationError(f"a reward is {reward}, which is not finite")
         require_usable(space, self.reached)
@@ -44,36 +44,39 @@ class Board:
         self.final: Array = np.zeros_like(self.observation)  # ended the last episode
         self.reward: Array = np.zeros(rows)
         self.outcome: Array = np.zeros(rows, np.uint8)
+        self.grow(rows)
 
     def grow(self, rows: int) -> None:
         self.observation = grown(self.observation, rows)
         self.final = grown(self.final, rows)
         self.reward = grown(self.reward, rows)
         self.outcome = grown(self.outcome, rows)
+        # Writing one element through a memoryview takes half of numpy's time.
+        self._rewards: Any = self.reward.data
+        self._outcomes = self.outcome.data
 
     def start(self, rows: int | Array, observations: Any) -> None:
         """Write the first observations of new episodes."""
-        array = self.conform(observations, np.shape(rows))
+        array = self.conform(observations, getattr(rows, "shape", ()))
         require_usable(self.space, array)
         self.observation[rows] = array
 
-    def step(
-        self, row: int, observation: Any, reward: Any, terminated: Any, truncated: Any
-    ) -> bool:
-        """Write one env's step, and say whether it ended the episode."""
+    def step(self, row: int, result: Any) -> bool:
+        """Write what one env's `step` returned, and say whether it ended the episode."""
+        observation, reward, terminated, truncated, _ = result
         if (
             type(observation) is not np.ndarray
             or observation.shape != self._shape
-            or observation.dtype != self._dtype
+            or observation.dtype is not self._dtype
         ):
             observation = self.conform(observation)
-        self.reward[row] = reward
+        self._rewards[row] = reward
         if terminated or truncated:
             self.final[row] = observation
-            self.outcome[row] = TERMINATED if terminated else TRUNCATED
+            self._outcomes[row] = TERMINATED if terminated else TRUNCATED
             return True
         self.observation[row] = observation
-        self.outcome[row] = CONTINUED
+        self._outcomes[row] = CONTINUED
         return False
 
     def step_many(

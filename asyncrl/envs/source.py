@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 import gymnasium
 
-from asyncrl.envs.adapters import Envs, SingleEnvs, VectorEnvs, resolved
+from asyncrl.envs.adapters import AsyncEnv, Envs, SyncEnvs, VectorEnvs, resolved
 from asyncrl.envs.board import Board
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import AsyncRLError, EnvError, PolicyError, SettingsError
@@ -40,9 +40,11 @@ class EnvSource:
             async with AsyncExitStack() as stack:
                 if self.vector_size:
                     yield VectorEnvs(await _build(self.factory, stack), board, first_row)
+                elif self.is_async:
+                    yield AsyncEnv(await _build(self.factory, stack), board, first_row)
                 else:
                     envs = [await _build(self.factory, stack) for _ in range(rows)]
-                    yield SingleEnvs(envs, board, first_row, self.is_async)
+                    yield SyncEnvs(envs, board, first_row)
 
 
 def factory_of(env: EnvLike) -> Callable[[], Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from asyncrl.arrays import Array
+from asyncrl.arrays import Array, every
 from asyncrl.errors import ObservationError, SettingsError
 
 Space = Box | Discrete[Any]
@@ -65,7 +65,7 @@ def usable(space: Space, observations: Array) -> Array:
 
 def require_usable(space: Space, observations: Array) -> None:
     good = usable(space, observations)
-    if not good.all():
+    if not every(good):
         value = observations[~good].flat[0]
         reason = "which is not finite" if isinstance(space, Box) else f"which is outside {space}"
         raise ObservationError(f"an observation holds {value}, {reason}")

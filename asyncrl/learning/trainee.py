@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from asyncrl.algorithms.base import Algorithm, Batch
-from asyncrl.arrays import Array
+from asyncrl.arrays import Array, every
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import LearnerError, SettingsError
 from asyncrl.models.config import Model
@@ -43,7 +43,7 @@ class Trainee:
             self.load(self.tensors)
             raise LearnerError(f"{name} raised {type(error).__name__}: {error}") from error
         tensors = self._snapshot()
-        if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+        if not all(every(np.isfinite(tensor)) for tensor in tensors.values()):
             self.load(self.tensors)
             raise LearnerError(
                 f"an update of {name} made the weights non-finite, and was undone; "

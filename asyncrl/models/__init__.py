@@ -1,1 +1,1 @@
-"""Networks, samplers and checkpoint files. Only `network` and `optimizer` import torch."""
+"""Networks, samplers and checkpoint files. `network`, `mlp` and `optimizer` import torch."""

@@ -1,8 +1,6 @@
 """The trainable networks. Only the learner imports this."""
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 from gymnasium.spaces import Box
@@ -10,6 +8,7 @@ from torch import Tensor, nn
 
 from asyncrl.envs.spaces import Space, Spaces
 from asyncrl.models.config import CLIP, Model
+from asyncrl.models.mlp import MLP
 from asyncrl.models.optimizer import Adam
 from asyncrl.models.samplers import LOG_SQRT_2PI
 
@@ -18,28 +17,6 @@ INITIAL_LOG_STD = -0.5
 
 def _width(space: Space) -> int:
     return space.low.size if isinstance(space, Box) else int(space.n)
-
-
-class MLP(nn.Module):
-    """Takes features, or indices that stand for one-hot rows."""
-
-    def __init__(self, sizes: Sequence[int], activation: str, output_gain: float) -> None:
-        super().__init__()
-        gains = [math.sqrt(2)] * (len(sizes) - 2) + [output_gain]
-        self.weights = nn.ParameterList(  # [inputs, outputs]
-            nn.init.orthogonal_(torch.empty(shape), gain)
-            for shape, gain in zip(pairwise(sizes), gains, strict=True)
-        )
-        self.biases = nn.ParameterList(torch.zeros(size) for size in sizes[1:])
-        self._layers = list(zip(self.weights, self.biases, strict=True))
-        self._activation = torch.tanh_ if activation == "tanh" else torch.relu_
-
-    def forward(self, x: Tensor) -> Tensor:
-        (weight, bias), *rest = self._layers
-        x = torch.addmm(bias, x, weight) if x.is_floating_point() else weight[x] + bias
-        for weight, bias in rest:
-            x = torch.addmm(bias, self._activation(x), weight)
-        return x
 
 
 class Moments(nn.Module):
@@ -98,14 +75,13 @@ class PolicyNetwork(nn.Module):
 
     def score(self, features: Tensor, actions: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
         """Each sampled action's log-probability, and the mean entropy if it is wanted, else 0."""
-        output = self.actor.forward(features)
+        output = self.actor.forward(features)  # [outputs, rows]
         zero = output.new_zeros(())
         if self.log_std is None:
-            # Actions on the first axis: torch's softmax is slow over a short last axis.
-            log_probs = output.T.log_softmax(0)
+            log_probs = output.log_softmax(0)
             chosen = log_probs.gather(0, actions[None])[0]
             return chosen, -(log_probs.exp() * log_probs).sum(0).mean() if entropy else zero
-        noise = (actions - output) * (-self.log_std).exp()
+        noise = (actions - output.t()) * (-self.log_std).exp()
         log_volume = (self.log_std + LOG_SQRT_2PI).sum()
         chosen = -0.5 * noise.square().sum(1) - log_volume
         return chosen, log_volume + 0.5 * len(self.log_std) if entropy else zero
@@ -125,7 +101,7 @@ class Critic(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Normalised values."""
-        return self.mlp.forward(features).squeeze(1)
+        return self.mlp.forward(features).squeeze(0)
 
     def values(self, features: Tensor) -> Tensor:
         """Values in the reward's units."""

@@ -5,8 +5,8 @@ would cost each process over a second. `network.PolicyNetwork` is the trainable 
 """
 
 from collections.abc import Mapping
-from copy import copy
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, final
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -14,9 +14,10 @@ from gymnasium.spaces import Box
 from asyncrl.arrays import Array
 from asyncrl.envs.spaces import Spaces, to_batch
 from asyncrl.models.config import CLIP, Model
-from asyncrl.models.samplers import sampler_for
+from asyncrl.models.samplers import Sampler, sampler_for
 
 
+@final
 class Policy:
     """An immutable policy: weights, normaliser and spaces."""
 
@@ -27,37 +28,45 @@ class Policy:
         self.action_space = spaces.action_space
         self.model = model
         self.weights = weights
-        self._sampler = sampler_for(spaces.action_space)
-        self._rng = np.random.default_rng()
+        self._spaces = spaces
 
-    def with_weights(self, weights: Mapping[str, Array]) -> Self:
-        policy = copy(self)
-        policy.weights = weights
-        return policy
+    def with_weights(self, weights: Mapping[str, Array]) -> "Policy":
+        return Policy(self._spaces, self.model, weights)
 
     def act(self, observation: Any, deterministic: bool = True) -> tuple[Any, None]:
         """The action for one observation or a batch, and the recurrent state (there is none)."""
         batch, single = to_batch(self.observation_space, observation)
         parameters, _ = self.forward(batch, None)
-        samples, _ = self._sampler.sample(parameters, float(not deterministic), self._rng)
+        samples, _ = self._sampler.sample(parameters, float(not deterministic))
         actions = self._sampler.to_actions(samples)
         return (actions[0] if single else actions), None
 
     def forward(self, observations: Array, state: Array | None) -> tuple[Array, None]:
         """The parameters of each row's action distribution."""
-        weights, space = self.weights, self.observation_space
-        if isinstance(space, Box):
-            x = observations.reshape(len(observations), -1) - weights["normalizer.mean"]
-            x *= weights["normalizer.scale"]
-            x = np.minimum(np.maximum(x, -CLIP, out=x), CLIP, out=x).astype(np.float32)
-            x = x @ weights["actor.weights.0"]
+        (weight, bias), *rest = self._layers
+        if isinstance(self.observation_space, Box):
+            x = observations.reshape(len(observations), -1) - self.weights["normalizer.mean"]
+            x *= self.weights["normalizer.scale"]
+            x = np.maximum(np.minimum(x, CLIP, out=x), -CLIP, out=x).astype(np.float32).dot(weight)
         else:
-            x = weights["actor.weights.0"][observations - space.start]
-        x += weights["actor.biases.0"]
-        for layer in range(1, len(self.model.hidden) + 1):
+            x = weight[observations - self.observation_space.start]
+        x += bias
+        for weight, bias in rest:
             x = np.tanh(x, out=x) if self.model.activation == "tanh" else np.maximum(x, 0, out=x)
-            x = x @ weights[f"actor.weights.{layer}"]
-            x += weights[f"actor.biases.{layer}"]
+            x = x.dot(weight)
+            x += bias
         if isinstance(self.action_space, Box):
-            x = np.concatenate([x, weights["log_std"][None].repeat(len(x), 0)], axis=1)
+            x = np.concatenate([x, self.weights["log_std"][None].repeat(len(x), 0)], axis=1)
         return x, None
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return sampler_for(self.action_space, seed=None)
+
+    @cached_property
+    def _layers(self) -> list[tuple[Array, Array]]:
+        """Weights as [inputs, outputs], and biases as [outputs]."""
+        return [
+            (self.weights[f"actor.weights.{i}"].T, self.weights[f"actor.biases.{i}"][:, 0])
+            for i in range(len(self.model.hidden) + 1)
+        ]

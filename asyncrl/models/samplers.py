@@ -16,34 +16,30 @@ WIDEST_RANGE = 1e9  # wider bounds are stand-ins for infinity, such as float32's
 class Sampler(Protocol):
     size: int  # parameters per row
 
-    def sample(
-        self, parameters: Array, explore: Array | float, rng: np.random.Generator
-    ) -> tuple[Array, Array]:
+    def sample(self, parameters: Array, explore: Array | float) -> tuple[Array, Array]:
         """Samples and their log-probabilities. Rows where `explore` ([n, 1]) is 0 get the mode."""
 
     def to_actions(self, samples: Array) -> Array:
         """New actions that belong to the space."""
 
 
-def sampler_for(space: Space) -> Sampler:
-    return Gaussian(space) if isinstance(space, Box) else Categorical(space)
+def sampler_for(space: Space, seed: int | None) -> Sampler:
+    rng = np.random.default_rng(seed)
+    return Gaussian(space, rng) if isinstance(space, Box) else Categorical(space, rng)
 
 
 class Categorical:
     """Parameters are logits."""
 
-    def __init__(self, space: Discrete[Any]) -> None:
+    def __init__(self, space: Discrete[Any], rng: np.random.Generator) -> None:
         self.size = int(space.n)
         self._space = space
+        self._rng = rng
 
-    def sample(
-        self, parameters: Array, explore: Array | float, rng: np.random.Generator
-    ) -> tuple[Array, Array]:
-        samples = (parameters + explore * rng.gumbel(size=parameters.shape)).argmax(1)
-        # numpy reduces over a long, contiguous axis several times faster than over a short one.
-        logits = np.array(parameters.T, np.float32, order="C")
-        logits -= logits.max(0)
-        return samples, logits[samples, np.arange(len(samples))] - np.log(np.exp(logits).sum(0))
+    def sample(self, parameters: Array, explore: Array | float) -> tuple[Array, Array]:
+        samples = (parameters + explore * self._rng.gumbel(size=parameters.shape)).argmax(1)
+        chosen = parameters[np.arange(len(samples)), samples]
+        return samples, chosen - np.logaddexp.reduce(parameters, 1)
 
     def to_actions(self, samples: Array) -> Array:
         actions: Array = (samples + self._space.start).astype(self._space.dtype, copy=False)
@@ -56,9 +52,10 @@ class Gaussian:
     Where an action is bounded, samples from -1 to 1 span its range, whatever its units.
     """
 
-    def __init__(self, space: Box) -> None:
+    def __init__(self, space: Box, rng: np.random.Generator) -> None:
         self.size = 2 * space.low.size
         self._space = space
+        self._rng = rng
         low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
         bounded = high / 2 - low / 2 < WIDEST_RANGE / 2
         start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
@@ -66,12 +63,11 @@ class Gaussian:
         self._centre = np.clip((end + start) / 2, low, high)
         self._low, self._high = low, high
 
-    def sample(
-        self, parameters: Array, explore: Array | float, rng: np.random.Generator
-    ) -> tuple[Array, Array]:
+    def sample(self, parameters: Array, explore: Array | float) -> tuple[Array, Array]:
         mean, log_std = parameters[:, : self.size // 2], parameters[:, self.size // 2 :]
-        noise = explore * rng.standard_normal(mean.shape, np.float32)
-        samples = mean + noise * np.exp(log_std)
+        std = np.exp(log_std)
+        samples = mean + explore * std * self._rng.standard_normal(mean.shape, np.float32)
+        noise = (samples - mean) / std  # after rounding, as the learner will find it
         return samples, (-0.5 * noise * noise - log_std - LOG_SQRT_2PI).sum(1)
 
     def to_actions(self, samples: Array) -> Array:

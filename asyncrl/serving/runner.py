@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from asyncrl.arrays import Array
+from asyncrl.arrays import Array, every
 from asyncrl.errors import PolicyError
 from asyncrl.models.samplers import sampler_for
 
@@ -55,34 +55,38 @@ class Runner:
         self.policy = policy
         self.version = 0
         self.inline_seconds = INLINE_SECONDS
-        self._sampler = sampler_for(policy.action_space)
-        self._rng = np.random.default_rng(seed)
+        self._sampler = sampler_for(policy.action_space, seed)
         # Recent durations, by the batch size's power of two. The least of a few is the estimate,
         # because the scheduler can stretch any one of them.
-        self._durations: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=3))
+        self._durations: defaultdict[int, deque[float]] = defaultdict(lambda: deque([np.inf], maxlen=3))
 
     async def run(self, observations: Array, explore: Array | float, state: Array | None) -> Rows:
         policy, version = self.policy, self.version
         durations = self._durations[len(observations).bit_length()]
-
-        def forward() -> tuple[Array, Array | None]:
-            started = time.perf_counter()
-            try:
-                return policy.forward(observations, state)
-            except Exception as error:
-                raise PolicyError(f"the policy raised {type(error).__name__}: {error}") from error
-            finally:
-                durations.append(time.perf_counter() - started)
-
-        if min(durations, default=np.inf) <= self.inline_seconds:
-            parameters, next_state = forward()
+        if min(durations) <= self.inline_seconds:
+            parameters, state = _forward(policy, observations, state, durations)
         else:
-            parameters, next_state = await asyncio.to_thread(forward)
+            parameters, state = await asyncio.to_thread(
+                _forward, policy, observations, state, durations
+            )
         expected = (len(observations), self._sampler.size)
-        if np.shape(parameters) != expected:
-            raise PolicyError(f"the policy returned shape {np.shape(parameters)}, not {expected}")
-        samples, log_probs = self._sampler.sample(parameters, explore, self._rng)
-        if not (np.isfinite(log_probs).all() and np.isfinite(samples).all()):
+        if parameters.shape != expected:
+            raise PolicyError(f"the policy returned shape {parameters.shape}, not {expected}")
+        samples, log_probs = self._sampler.sample(parameters, explore)
+        if not every(np.isfinite(log_probs)):
             raise PolicyError("the policy returned parameters that are not finite")
         actions = self._sampler.to_actions(samples)
-        return Rows(parameters, samples, log_probs, actions, next_state, version)
+        return Rows(parameters, samples, log_probs, actions, state, version)
+
+
+def _forward(
+    policy: BatchPolicy, observations: Array, state: Array | None, durations: deque[float]
+) -> tuple[Array, Array | None]:
+    started = time.perf_counter()
+    try:
+        parameters, state = policy.forward(observations, state)
+        return np.asarray(parameters), state
+    except Exception as error:
+        raise PolicyError(f"the policy raised {type(error).__name__}: {error}") from error
+    finally:
+        durations.append(time.perf_counter() - started)

@@ -42,8 +42,10 @@ class Hub:
 
     def receive(self, sender: bytes, message: Message) -> None:
         peer = self._peers.setdefault(sender, _Peer())
+        if message.kind in ("hello", "pull"):
+            peer.version, peer.pull = message["version"], message["pull"]
         if message.kind == "hello":
-            peer.envs, peer.version, peer.pull = (message[k] for k in ("envs", "version", "pull"))
+            peer.envs = message["envs"]
             peer.resend = message["sent"] > peer.received
             peer.granted = None
         elif message.kind == "segments" and message["sequence"] == peer.received + 1:

@@ -8,7 +8,7 @@ from asyncrl.wire.segments import SegmentQueue, Segments
 from asyncrl.wire.weights import Assembler, PolicyState
 
 MESSAGE_BYTES = 1 << 23  # a message holds about this much, or a single step
-MESSAGES_PER_CREDIT = 8  # fewer would keep steps from the learner; more would only cost time
+MESSAGES_PER_CREDIT = 6  # fewer would keep steps from the learner; more would only cost time
 
 
 class Uplink:
@@ -95,4 +95,5 @@ class Uplink:
 
     def _pull_again(self) -> None:
         self._pull += 1
-        self.hello()
+        if self.envs:  # with no actors to keep fresh, the next hello is soon enough
+            self._send(Message("pull", {"version": self.version, "pull": self._pull}))

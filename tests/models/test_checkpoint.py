@@ -54,7 +54,7 @@ def test_what_is_not_a_whole_checkpoint_is_refused(checkpoint, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "unpickled"),)
 
-    nan = {**checkpoint.tensors, "policy.actor.biases.0": np.full(16, np.nan, np.float32)}
+    nan = {**checkpoint.tensors, "policy.actor.biases.0": np.full((16, 1), np.nan, np.float32)}
     for data in (
         b"",
         checkpoint.to_bytes()[:-1],

@@ -34,8 +34,8 @@ def test_actors_and_the_learner_agree_on_log_probabilities(
     network, checkpoint = make_checkpoint(observation_space, action_space, model)
     observations = np.stack([observation_space.sample() for _ in range(40)])
     parameters, _ = checkpoint.policy.forward(observations, None)
-    sampler = sampler_for(action_space)
-    samples, log_probs = sampler.sample(parameters, 1.0, np.random.default_rng(0))
+    sampler = sampler_for(action_space, seed=0)
+    samples, log_probs = sampler.sample(parameters, 1.0)
 
     features = network.policy.features(torch.tensor(observations))
     scored, entropy = network.policy.score(features, torch.tensor(samples), entropy=True)
@@ -54,17 +54,17 @@ def test_actors_and_the_learner_agree_on_log_probabilities(
 @pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
 @pytest.mark.parametrize("scale", [1, 30])
 def test_actions_belong_to_their_space(space, scale):
-    rng, sampler = np.random.default_rng(0), sampler_for(space)
+    rng, sampler = np.random.default_rng(0), sampler_for(space, seed=0)
     parameters = rng.uniform(-scale, scale, (200, sampler.size)).astype(np.float32)
-    for action in sampler.to_actions(sampler.sample(parameters, 1.0, rng)[0]):
+    for action in sampler.to_actions(sampler.sample(parameters, 1.0)[0]):
         assert action.dtype == space.dtype
         assert space.contains(np.asarray(action))
 
 
 def test_samples_follow_their_probabilities():
-    rng, probabilities = np.random.default_rng(0), [0.1, 0.0001, 0.6, 0.2999]
+    probabilities = [0.1, 0.0001, 0.6, 0.2999]
     logits = np.tile(np.log(probabilities), (50_000, 1))
-    samples, _ = sampler_for(Discrete(4)).sample(logits, 1.0, rng)
+    samples, _ = sampler_for(Discrete(4), seed=0).sample(logits, 1.0)
     np.testing.assert_allclose(np.bincount(samples) / 50_000, probabilities, atol=0.01)
 
 
