@@ -64,7 +64,7 @@ def run_once(
 
 def write_json(path: Path, measured: Sequence[tuple[Workload, table.Results]]) -> None:
     runs = [
-        {"workload": workload.title, "library": library.name, "unit": workload.measure.unit}
+        {"workload": workload.title, "library": library.title, "unit": workload.measure.unit}
         | {name: x if math.isfinite(x) else None for name, x in asdict(result).items()}
         for workload, results in measured
         for library, library_results in results.items()

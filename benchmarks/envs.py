@@ -2,8 +2,7 @@
 
 import asyncio
 import math
-import random
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -22,6 +21,16 @@ def make_env(env_id: str) -> gym.Env:
     return gym.make(env_id, disable_env_checker=True)
 
 
+def _draw_latencies() -> Iterator[float]:
+    """Drawn in blocks, because the ceiling assumes that waiting takes no CPU time."""
+    rng = np.random.default_rng()
+    while True:
+        yield from rng.lognormal(math.log(MEDIAN_LATENCY), LATENCY_SIGMA, 1024).tolist()
+
+
+_latencies = _draw_latencies()
+
+
 class SlowEnv:
     """An env whose every step waits a log-normal time, as a call to a remote service does."""
 
@@ -34,7 +43,7 @@ class SlowEnv:
         return self.env.reset(seed=seed, options=options)
 
     async def step(self, action: Any) -> tuple:
-        await asyncio.sleep(MEDIAN_LATENCY * random.lognormvariate(0, LATENCY_SIGMA))
+        await asyncio.sleep(next(_latencies))
         return self.env.step(action)
 
     async def close(self) -> None:
@@ -65,7 +74,9 @@ class EnvBatch:
         return np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(self._envs)])
 
     def step(self, actions: np.ndarray) -> Steps:
-        pairs = zip(self._slow_envs or self._envs, actions.tolist() if INT_ACTIONS else actions, strict=True)
+        pairs = zip(
+            self._slow_envs or self._envs, actions.tolist() if INT_ACTIONS else actions, strict=True
+        )
         results: list[Any] = [env.step(action) for env, action in pairs]
         if self._slow_envs:
             results = self._loop.run_until_complete(_gather(results))

@@ -20,6 +20,7 @@ class Job:
     snapshot_interval: float | None = None
 
     # asyncrl only.
+    processes: int | None = None  # of actors
     uvloop: bool = True
     until_return: float | None = None
     probe_loop: bool = False

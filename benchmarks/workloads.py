@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from benchmarks.envs import MEAN_LATENCY
 from benchmarks.job import Job
-from benchmarks.libraries import ASYNCRL, SAMPLE_FACTORY, SB3, Library
+from benchmarks.libraries import ASYNCRL, ASYNCRL_DEFAULT, SAMPLE_FACTORY, SB3, Library
 from benchmarks.measures import Lateness, Measure, Throughput, TimeToScore, UntilReturn
 from benchmarks.scoring import TASKS
 
@@ -35,6 +35,11 @@ def peer(job: Job, workers: int = 1) -> Job:
 
 def same_work(job: Job, workers: int = 1) -> dict[Library, Job]:
     return {ASYNCRL: job, SB3: peer(job), SAMPLE_FACTORY: peer(job, workers)}
+
+
+def both_placements(job: Job) -> dict[Library, Job]:
+    """With an actor process on each of two cores, and with `processes` left at its default."""
+    return {ASYNCRL: replace(job, processes=2), ASYNCRL_DEFAULT: job}
 
 
 def derived(job: Job) -> Job:
@@ -74,7 +79,13 @@ SAMPLE_FACTORY_SLOW = replace(
 )
 
 WORKLOADS = (
-    Workload("W1", "64 envs, 1 epoch", Throughput(), same_work(FAST_64), "2.4x SB3, 2x any peer"),
+    Workload(
+        "W1",
+        "64 envs, 1 epoch",
+        Throughput(),
+        same_work(FAST_64) | both_placements(FAST_64),
+        "2.4x SB3, 2x any peer",
+    ),
     Workload(
         "W1b",
         "64 envs, 4 epochs",
@@ -100,8 +111,8 @@ WORKLOADS = (
     Workload(
         "W3b",
         "1,024 slow envs",
-        Throughput(seconds=10),
-        same_work(SLOW_1024, workers=32) | {ASYNCRL: derived(SLOW_1024)},
+        Throughput(seconds=15),
+        same_work(SLOW_1024, workers=32) | both_placements(derived(SLOW_1024)),
         "85% of the ceiling",
     ),
     Workload(

@@ -11,8 +11,9 @@ from asyncrl.envs.adapters import Envs
 
 
 class Actor:
-    def __init__(self, slot: int) -> None:
+    def __init__(self, slot: int, dispatcher: Dispatcher) -> None:
         self.slot = slot
+        self._dispatcher = dispatcher
         self._scope = anyio.CancelScope()
         self.built = asyncio.Event()  # its envs exist, or never will
         self.gone = asyncio.Event()  # they are closed
@@ -28,14 +29,13 @@ class Actor:
         """Take no new step, and cancel the one in flight after `grace` seconds."""
         self._leaving = True
         if self._request is not None and not self._request.done():
-            self._request.set_result(None)
+            self._dispatcher.withdraw(self._request)
         else:
             self._scope.deadline = min(self._scope.deadline, anyio.current_time() + grace)
 
     async def play(
         self,
         opening: AbstractAsyncContextManager[Envs],
-        dispatcher: Dispatcher,
         seed: int,
         on_fault: Callable[[Exception], None],
         on_exit: Callable[[], None],
@@ -46,12 +46,13 @@ class Actor:
                 async with opening as envs:
                     self.built.set()
                     await envs.reset(seed)
+                    request, step, finish = self._dispatcher.request, envs.step, envs.finish
                     while not self._leaving:
-                        self._request = dispatcher.request(self.slot)
+                        self._request = request(self.slot)
                         actions = await self._request
                         if actions is None or self._leaving:
                             break
-                        if envs.finish(await envs.step(actions)) and not self._leaving:
+                        if finish(await step(actions)) and not self._leaving:
                             await envs.restart()
         except Exception as error:
             on_fault(error)

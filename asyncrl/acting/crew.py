@@ -66,7 +66,7 @@ class Crew:
             self._collector,
             self.policy.runner,
             self._uplink,
-            config.width,
+            config.source.batch_shape(config.width),
             GUEST_ROWS_PER_TURN if is_guest else OWN_ROWS_PER_TURN,
         )
         self._target = 0
@@ -167,7 +167,9 @@ class Crew:
     def _hire(self) -> Actor:
         config = self._config
         in_use = len(self._actors) + len(self._leavers)
-        actor = Actor(heapq.heappop(self._free_slots) if self._free_slots else in_use)
+        actor = Actor(
+            heapq.heappop(self._free_slots) if self._free_slots else in_use, self._dispatcher
+        )
         first_stream = (self._hired * config.crews + config.index) * config.width
         self._hired += 1
         self._actors.append(actor)
@@ -176,7 +178,6 @@ class Crew:
         self._group.start_soon(
             actor.play,
             config.source.open(self._board, int(rows[0]), config.width),
-            self._dispatcher,
             config.seed + first_stream,
             self._fail,
             partial(self._release, actor),

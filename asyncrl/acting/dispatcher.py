@@ -1,9 +1,9 @@
 """The loop that records what actors did and tells them what to do next, a batch at a time."""
 
 import asyncio
+import math
 import time
-from collections import OrderedDict
-from itertools import islice
+from contextlib import suppress
 from typing import NoReturn
 
 import numpy as np
@@ -17,7 +17,7 @@ Request = asyncio.Future[Array | None]  # an actor's actions, or None when it is
 
 
 class Dispatcher:
-    """Serves actors in the order that they ask. Actor `slot` has `width` rows of the board.
+    """Serves actors in the order that they ask. Each has a slot: `shape` rows of the board.
 
     It never waits for a batch to fill, so no env waits for another: whoever asked during one turn
     of the loop is answered in the next. At most `rows_per_turn` rows are, which bounds the time
@@ -25,15 +25,22 @@ class Dispatcher:
     """
 
     def __init__(
-        self, collector: Collector, runner: Runner, uplink: Uplink, width: int, rows_per_turn: int
+        self,
+        collector: Collector,
+        runner: Runner,
+        uplink: Uplink,
+        shape: tuple[int, ...],
+        rows_per_turn: int,
     ) -> None:
         self._collector = collector
         self._runner = runner
         self._uplink = uplink
-        self._width = width
+        self._shape = shape
+        self._width = width = math.prod(shape)
         self._actors_per_turn = max(rows_per_turn // width, 1)
         self._create_future = asyncio.get_running_loop().create_future
-        self._requests: OrderedDict[int, Request] = OrderedDict()  # by slot, oldest first
+        self._slots: list[int] = []  # of the actors that are waiting, oldest first
+        self._requests: list[Request] = []
         self._rows: Array = np.zeros((0, width), int)  # of each slot
         self._wakeup: asyncio.Future[None] | None = None
         self.running = False
@@ -46,10 +53,19 @@ class Dispatcher:
         return self._rows.take(slots, 0).ravel()
 
     def request(self, slot: int) -> Request:
-        request = self._requests[slot] = self._create_future()
+        request = self._create_future()
+        self._slots.append(slot)
+        self._requests.append(request)
         if self._wakeup is not None:
             self.wake()
         return request
+
+    def withdraw(self, request: Request) -> None:
+        """Answer a waiting actor with None, so that it leaves."""
+        with suppress(ValueError):  # it may be in the batch that is running
+            index = self._requests.index(request)
+            del self._slots[index], self._requests[index]
+        request.set_result(None)
 
     def wake(self) -> None:
         wakeup, self._wakeup = self._wakeup, None
@@ -77,8 +93,9 @@ class Dispatcher:
         return self.running and bool(self._requests) and self._uplink.has_credit
 
     async def _act(self) -> None:
-        slots = list(islice(self._requests, self._actors_per_turn))
-        requests = [self._requests.pop(slot) for slot in slots]
+        turn = slice(self._actors_per_turn)
+        slots, requests = self._slots[turn], self._requests[turn]
+        del self._slots[turn], self._requests[turn]
         rows = self.rows(slots)
         observations = self._collector.board.observation.take(rows, 0)
         result = await self._runner.run(observations, 1.0, None)
@@ -92,7 +109,7 @@ class Dispatcher:
             log_prob=result.log_probs,
             version=np.int32(result.version),
         )
-        actions = result.actions.reshape(len(slots), self._width, *result.actions.shape[1:])
+        actions = result.actions.reshape(len(slots), *self._shape, *result.actions.shape[1:])
         for request, own in zip(requests, actions, strict=True):
             if not request.done():
                 request.set_result(own)

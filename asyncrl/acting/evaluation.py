@@ -78,8 +78,10 @@ class EvaluationJob:
     ) -> None:
         """Play one episode in each of the first `len(returns)` rows."""
         playing = np.arange(len(returns))
+        shape = self.source.batch_shape(len(board.observation)) + board.observation.shape[1:]
         for length in range(1, MAX_EPISODE_STEPS + 1):
-            decision = await server.action(board.observation, self.deterministic)
+            observations = board.observation.reshape(shape)
+            decision = await server.action(observations, self.deterministic)
             envs.finish(await envs.step(decision.action))
             steps = board.take(playing)
             steps.require_usable(board.space)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from asyncrl.models.network import ActorCritic
 
 MAX_IMPORTANCE_WEIGHT = 2.0
+USUAL_BATCH = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class PPO:
     """PPO's hyperparameters. Sizes left as None follow the number of live envs."""
 
     learning_rate: float = 1e-3
+    critic_learning_rate: float | None = None  # by default, four times `learning_rate`
     gamma: float = 0.99
     gae_lambda: float = 0.95
     clip_range: float = 0.2
@@ -44,6 +46,8 @@ class PPO:
     def __post_init__(self) -> None:
         for name in ("learning_rate", "clip_range", "max_grad_norm"):
             require_number(name, getattr(self, name), above=0)
+        if self.critic_learning_rate is not None:
+            require_number("critic_learning_rate", self.critic_learning_rate, above=0)
         for name in ("gamma", "gae_lambda"):
             require_number(name, getattr(self, name), 0, 1)
         for name in ("value_coefficient", "entropy_coefficient"):
@@ -59,12 +63,16 @@ class PPO:
             )
 
     def plan(self, envs: int) -> Plan:
-        """About one segment per env in a batch, which keeps steps one or two updates old."""
-        fits = max((self.batch_size or 2048) // envs, 1)
+        """A batch has a segment from each env, or from half of them when that is still large.
+
+        So steps are one or two updates old when they are trained on, however many envs there are.
+        """
+        fits = max((self.batch_size or USUAL_BATCH) // envs, 1)
         power_of_two = 1 << (fits.bit_length() - 1)  # so that scaling seldom changes it
         rollout_length = self.rollout_length or min(max(power_of_two, 8), 128)
-        batch_size = self.batch_size or max(rollout_length * envs, 512, self.minibatch_size or 0)
-        return Plan(rollout_length, batch_size)
+        one_each = rollout_length * envs
+        derived = max(min(one_each, USUAL_BATCH), one_each // 2, 512, self.minibatch_size or 0)
+        return Plan(rollout_length, self.batch_size or derived)
 
     def build(self, spaces: Spaces, model: Model, device: torch.device) -> ActorCritic:
         from asyncrl.models.network import ActorCritic
@@ -91,11 +99,12 @@ class PPO:
                 gae_lambda=self.gae_lambda,
             )
             targets = critic.adapt(targets)
-            advantages = ((advantages - advantages.mean()) / (advantages.std() + 1e-12)).float()
+            advantages = network.advantage_scaler.forward(advantages)
             advantages *= staleness.clamp(max=MAX_IMPORTANCE_WEIGHT)
 
-        minibatch_size = self.minibatch_size or min(max(steps // 8, 128), 1024)
+        minibatch_size = self.minibatch_size or min(max(steps // 4, 128), 512)
         minibatches = max(round(steps / minibatch_size), 1)
+        rates = (self.learning_rate, self.critic_learning_rate or 4 * self.learning_rate)
         columns = (features, batch.action, anchor, advantages, targets)
         for _ in range(self.epochs):
             order = torch.randperm(steps, device=features.device)
@@ -107,7 +116,7 @@ class PPO:
                 gain = (ratio * advantage).clamp(max=clipped * advantage).mean()
                 value_loss = torch.nn.functional.mse_loss(critic.forward(x), target)
                 loss = self.value_coefficient * value_loss - gain - self.entropy_coefficient * bonus
-                network.optimizer.step(loss, self.learning_rate, self.max_grad_norm)
+                network.optimizer.step(loss, rates, self.max_grad_norm)
 
         ratio = ratio.detach()
         return {

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -41,16 +42,11 @@ class AsyncEnv:
         self._env = env
         self._board = board
         self._row = row
+        self.step = env.step
+        self.finish = partial(board.step, row)
 
     async def reset(self, seed: int, rows: int | None = None) -> None:
         self._board.start(self._row, _first_observation(await resolved(self._env.reset(seed=seed))))
-
-    def step(self, actions: Array) -> Awaitable[Any]:
-        step: Awaitable[Any] = self._env.step(actions[0])
-        return step
-
-    def finish(self, result: Any) -> bool:
-        return self._board.step(self._row, result)
 
     async def restart(self) -> None:
         self._board.start(self._row, _first_observation(await resolved(self._env.reset())))

@@ -33,6 +33,10 @@ class EnvSource:
     vector_size: int | None  # None unless the factory makes vector envs
     reward_threshold: float | None
 
+    def batch_shape(self, rows: int) -> tuple[int, ...]:
+        """The leading axes of the actions that `rows` opened envs take: none for one async env."""
+        return () if self.is_async and not self.vector_size else (rows,)
+
     @asynccontextmanager
     async def open(self, board: Board, first_row: int, rows: int) -> AsyncIterator[Envs]:
         """Envs for `rows` rows. An error inside the block is raised as this env's `EnvError`."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+ROWS_IN_CACHE = 1024  # on a CPU, more than this go through the layers in parts
 _MINUS_ONE = torch.tensor(-1.0)
 
 
@@ -30,6 +31,8 @@ class MLP(nn.Module):
         self._tanh = activation == "tanh"
 
     def forward(self, x: Tensor) -> Tensor:
+        if len(x) > ROWS_IN_CACHE and not x.is_cuda:
+            return torch.cat([self.forward(part) for part in x.split(ROWS_IN_CACHE)], dim=1)
         output: Tensor = _Layers.apply(x, self._tanh, *self._tensors)  # type: ignore[no-untyped-call]
         return output
 

@@ -48,6 +48,25 @@ class Moments(nn.Module):
         return ((rows - self.mean) * self.scale).float()
 
 
+class PeakScaler(nn.Module):
+    """Centres a batch, and divides it by the largest recent standard deviation.
+
+    Dividing by the batch's own would blow up the noise that is left once a task is mastered, and
+    the policy would then wander until it fails again.
+    """
+
+    peak: Tensor
+
+    def __init__(self, memory: float = 400) -> None:
+        super().__init__()
+        self._decay = 1 - 1 / memory
+        self.register_buffer("peak", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, values: Tensor) -> Tensor:
+        torch.maximum(self.peak * self._decay, values.std(), out=self.peak)
+        return ((values - values.mean()) / (self.peak + 1e-12)).float()
+
+
 class PolicyNetwork(nn.Module):
     """The part that travels to the actors, where `policy.Policy` evaluates it."""
 
@@ -97,7 +116,7 @@ class Critic(nn.Module):
     def __init__(self, space: Space, model: Model) -> None:
         super().__init__()
         self.mlp = MLP([_width(space), *model.hidden, 1], model.activation, output_gain=0.0)
-        self.moments = Moments(1, memory=10)
+        self.moments = Moments(1, memory=100)
 
     def forward(self, features: Tensor) -> Tensor:
         """Normalised values."""
@@ -124,4 +143,5 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.policy = PolicyNetwork(spaces, model).to(device)
         self.critic = Critic(spaces.observation_space, model).to(device)
-        self.optimizer = Adam(list(self.parameters()))
+        self.advantage_scaler = PeakScaler().to(device)
+        self.optimizer = Adam(self.policy, self.critic)

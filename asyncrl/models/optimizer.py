@@ -1,5 +1,7 @@
 """Adam over one flat vector."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
@@ -16,33 +18,38 @@ class Adam(nn.Module):
     momentum: Tensor
     variance: Tensor
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, *groups: nn.Module) -> None:
+        """Each module is a group, with a learning rate of its own."""
         super().__init__()
-        self._parameters_in_order = parameters
-        self._flat = nn.utils.parameters_to_vector(parameters).detach()
-        nn.utils.vector_to_parameters(self._flat, parameters)
-        self.register_buffer("steps", self._flat.new_zeros(()))
-        self.register_buffer("momentum", torch.zeros_like(self._flat))
-        self.register_buffer("variance", torch.zeros_like(self._flat))
+        self._tensors = [parameter for group in groups for parameter in group.parameters()]
+        self._sizes = [sum(part.numel() for part in group.parameters()) for group in groups]
+        flat = nn.utils.parameters_to_vector(self._tensors).detach()
+        nn.utils.vector_to_parameters(flat, self._tensors)
+        self.register_buffer("steps", flat.new_zeros(len(groups)))
+        self.register_buffer("momentum", torch.zeros_like(flat))
+        self.register_buffer("variance", torch.zeros_like(flat))
+        vectors = (vector.split(self._sizes) for vector in (flat, self.momentum, self.variance))
+        self._groups = list(zip(*vectors, self.steps, strict=True))
 
-    def step(self, loss: Tensor, learning_rate: float, max_grad_norm: float) -> None:
-        """Descend on `loss`, with the gradient's norm clipped."""
-        gradients = torch.autograd.grad(loss, self._parameters_in_order)
-        gradient = torch.cat([part.reshape(-1) for part in gradients])
+    def step(self, loss: Tensor, learning_rates: Sequence[float], max_grad_norm: float) -> None:
+        """Descend on `loss`, with the norm of the whole gradient clipped."""
+        gradient = torch.cat([part.ravel() for part in torch.autograd.grad(loss, self._tensors)])
         gradient /= (torch.linalg.vector_norm(gradient) / max_grad_norm).clamp_(min=1)
-        adam(
-            params=[self._flat],
-            grads=[gradient],
-            exp_avgs=[self.momentum],
-            exp_avg_sqs=[self.variance],
-            max_exp_avg_sqs=[],
-            state_steps=[self.steps],
-            fused=True,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=learning_rate,
-            weight_decay=0.0,
-            eps=1e-5,
-            maximize=False,
-        )
+        parts = zip(self._groups, gradient.split(self._sizes), learning_rates, strict=True)
+        for (weights, momentum, variance, steps), part, learning_rate in parts:
+            adam(
+                params=[weights],
+                grads=[part],
+                exp_avgs=[momentum],
+                exp_avg_sqs=[variance],
+                max_exp_avg_sqs=[],
+                state_steps=[steps],
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=learning_rate,
+                weight_decay=0.0,
+                eps=1e-5,
+                maximize=False,
+            )

@@ -58,7 +58,9 @@ class Runner:
         self._sampler = sampler_for(policy.action_space, seed)
         # Recent durations, by the batch size's power of two. The least of a few is the estimate,
         # because the scheduler can stretch any one of them.
-        self._durations: defaultdict[int, deque[float]] = defaultdict(lambda: deque([np.inf], maxlen=3))
+        self._durations: defaultdict[int, deque[float]] = defaultdict(
+            lambda: deque([np.inf], maxlen=3)
+        )
 
     async def run(self, observations: Array, explore: Array | float, state: Array | None) -> Rows:
         policy, version = self.policy, self.version

@@ -21,10 +21,11 @@ def make_trainer(job: Job) -> asyncrl.Trainer:
     names = ("rollout_length", "batch_size", "minibatch_size", "epochs")
     algorithm = asyncrl.PPO(**{n: getattr(job, n) for n in names if getattr(job, n) is not None})
     env = partial(SlowEnv if job.slow else make_env, job.env_id)
-    trainer = partial(asyncrl.Trainer, env, algorithm, device=job.device, seed=job.seed)
-    if job.envs is None:
-        return trainer()
-    return trainer(actors=job.envs) if job.slow else trainer(actors=1, envs_per_actor=job.envs)
+    options = {"processes": job.processes, "device": job.device, "seed": job.seed}
+    if job.envs is not None:
+        actors = job.envs if job.slow else job.processes or 1
+        options |= {"actors": actors, "envs_per_actor": job.envs // actors}
+    return asyncrl.Trainer(env, algorithm, **options)
 
 
 async def save_snapshot(trainer: asyncrl.Trainer, recorder: Recorder) -> None:

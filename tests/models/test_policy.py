@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -109,12 +111,13 @@ def test_adapting_the_critic_leaves_its_values_alone():
 
 def test_the_flat_optimiser_matches_torchs_adam_with_clipping():
     torch.manual_seed(0)
-    ours, theirs, x = torch.nn.Linear(4, 3), torch.nn.Linear(4, 3), torch.randn(16, 4)
-    theirs.load_state_dict(ours.state_dict())
-    flat = Adam(list(ours.parameters()))
-    reference = torch.optim.Adam(theirs.parameters(), lr=0.05, eps=1e-5)
+    ours = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 2))
+    theirs, x, rates = copy.deepcopy(ours), torch.randn(16, 4), (0.05, 0.01)
+    flat = Adam(*ours)
+    groups = [{"params": m.parameters(), "lr": lr} for m, lr in zip(theirs, rates, strict=True)]
+    reference = torch.optim.Adam(groups, eps=1e-5)
     for _ in range(20):
-        flat.step(ours(x).square().mean(), learning_rate=0.05, max_grad_norm=0.3)
+        flat.step(ours(x).square().mean(), rates, max_grad_norm=0.3)
         reference.zero_grad()
         theirs(x).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.3)

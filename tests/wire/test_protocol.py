@@ -154,9 +154,9 @@ def test_real_sockets_survive_a_rebind_cancelled_reads_and_junk(run_loop, transp
         async def learn():
             nonlocal socket
             rebound = False
-            while len(arrived) < 200:
+            while (steps := sum(map(len, arrived))) < 1600:
                 await race(partial(socket.read, drain), partial(asyncio.sleep, 0.001))
-                if len(arrived) > 50 and not rebound:
+                if steps > 400 and not rebound:
                     await asyncio.sleep(0.02)  # so that there is unread input to lose
                     socket.close()
                     socket, rebound = Socket.bind(address), True
@@ -169,6 +169,7 @@ def test_real_sockets_survive_a_rebind_cancelled_reads_and_junk(run_loop, transp
                 for index in range(200):
                     await connection.wait_until(lambda: connection.uplink.has_credit)
                     connection.uplink.put(segment(8 * index, 8, width=2000))  # over 64 KiB
+                connection.uplink.send_all()
                 await until(lambda: False)
 
         try:
