@@ -84,7 +84,9 @@ class Run:
             data = await fleet.checkpoint()
             checkpoint = await anyio.to_thread.run_sync(Checkpoint.from_bytes, data)
             likely = stats.mean_return is not None and stats.mean_return >= self.until_return
-            stages = [CONFIRMING_EPISODES] if likely else [SCREENING_EPISODES, CONFIRMING_EPISODES]
+            # Async episodes that all run at once take about as long as a screening would.
+            at_once = fleet.source.is_async and stats.actors >= CONFIRMING_EPISODES
+            stages = ([] if likely or at_once else [SCREENING_EPISODES]) + [CONFIRMING_EPISODES]
             for episodes in stages:
                 result = await fleet.evaluate((checkpoint.policy, checkpoint.version), episodes)
                 if result.mean_return < self.until_return:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from asyncrl.models.network import ActorCritic
 
 MAX_IMPORTANCE_WEIGHT = 2.0
-USUAL_BATCH = 2048
+USUAL_BATCH, LARGE_BATCH = 2048, 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,7 @@ class PPO:
         power_of_two = 1 << (fits.bit_length() - 1)  # so that scaling seldom changes it
         rollout_length = self.rollout_length or min(max(power_of_two, 8), 128)
         one_each = rollout_length * envs
-        derived = max(min(one_each, USUAL_BATCH), one_each // 2, 512, self.minibatch_size or 0)
+        derived = max(min(one_each, LARGE_BATCH), one_each // 2, 512, self.minibatch_size or 0)
         return Plan(rollout_length, self.batch_size or derived)
 
     def build(self, spaces: Spaces, model: Model, device: torch.device) -> ActorCritic:

@@ -39,8 +39,8 @@ class Board:
     def __init__(self, space: Space, rows: int = 0) -> None:
         self.space = space
         self._shape = shape_of(space)
-        self._dtype = space.dtype
-        self.observation: Array = np.zeros((rows, *self._shape), space.dtype)  # to act on next
+        self._dtype = np.dtype(str(space.dtype))  # numpy's own instance, which a pickled one isn't
+        self.observation: Array = np.zeros((rows, *self._shape), self._dtype)  # to act on next
         self.final: Array = np.zeros_like(self.observation)  # ended the last episode
         self.reward: Array = np.zeros(rows)
         self.outcome: Array = np.zeros(rows, np.uint8)
