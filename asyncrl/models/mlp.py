@@ -32,7 +32,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if len(x) > ROWS_IN_CACHE and not x.is_cuda:
-            return torch.cat([self.forward(part) for part in x.split(ROWS_IN_CACHE)], dim=1)
+            return torch.cat([self.forward(part) for part in torch.split(x, ROWS_IN_CACHE)], dim=1)
         output: Tensor = _Layers.apply(x, self._tanh, *self._tensors)  # type: ignore[no-untyped-call]
         return output
 

@@ -28,14 +28,14 @@ class Adam(nn.Module):
         self.register_buffer("steps", flat.new_zeros(len(groups)))
         self.register_buffer("momentum", torch.zeros_like(flat))
         self.register_buffer("variance", torch.zeros_like(flat))
-        vectors = (vector.split(self._sizes) for vector in (flat, self.momentum, self.variance))
+        vectors = (torch.split(v, self._sizes) for v in (flat, self.momentum, self.variance))
         self._groups = list(zip(*vectors, self.steps, strict=True))
 
     def step(self, loss: Tensor, learning_rates: Sequence[float], max_grad_norm: float) -> None:
         """Descend on `loss`, with the norm of the whole gradient clipped."""
         gradient = torch.cat([part.ravel() for part in torch.autograd.grad(loss, self._tensors)])
         gradient /= (torch.linalg.vector_norm(gradient) / max_grad_norm).clamp_(min=1)
-        parts = zip(self._groups, gradient.split(self._sizes), learning_rates, strict=True)
+        parts = zip(self._groups, torch.split(gradient, self._sizes), learning_rates, strict=True)
         for (weights, momentum, variance, steps), part, learning_rate in parts:
             adam(
                 params=[weights],

@@ -1,18 +1,19 @@
 import pytest
 import torch
 
-from asyncrl.models.mlp import MLP
+from asyncrl.models.mlp import MLP, ROWS_IN_CACHE
 
 
 @pytest.mark.parametrize("sizes", [(5, 7, 1), (5, 16, 8, 4, 3)])
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 @pytest.mark.parametrize("one_hot", [False, True])
-def test_outputs_and_gradients_match_autograds(sizes, activation, one_hot):
+@pytest.mark.parametrize("rows", [20, ROWS_IN_CACHE + 3])
+def test_outputs_and_gradients_match_autograds(sizes, activation, one_hot, rows):
     torch.manual_seed(0)
     mlp = MLP(sizes, activation, output_gain=1)
     for bias in mlp.biases:
         bias.data.normal_()
-    given = torch.randint(5, (20,)) if one_hot else torch.randn(20, 5, requires_grad=True)
+    given = torch.randint(5, (rows,)) if one_hot else torch.randn(rows, 5, requires_grad=True)
 
     x = torch.eye(5)[given] if one_hot else given
     for weight, bias in zip(mlp.weights, mlp.biases, strict=True):
@@ -20,7 +21,7 @@ def test_outputs_and_gradients_match_autograds(sizes, activation, one_hot):
         x = getattr(torch, activation)(expected)
 
     inputs = [*mlp.parameters(), *([] if one_hot else [given])]
-    output, direction = mlp(given).T, torch.randn_like(expected)
+    output, direction = mlp(given).T, torch.randn_like(expected) / rows
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(
         torch.autograd.grad(output, inputs, direction),
