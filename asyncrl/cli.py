@@ -24,12 +24,12 @@ from asyncrl.errors import AsyncRLError, EnvError, SettingsError, require_int
 from asyncrl.models.checkpoint import LATEST, Checkpoint
 from asyncrl.models.config import Model
 from asyncrl.reporting.progress import Display
-from asyncrl.run import Run
 from asyncrl.tasks import gather
 from asyncrl.trainer import Trainer
 
 DEFAULT_STEPS = 1_000_000
 EVALUATION_ENVS = 32
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 app = App(
     name="asyncrl",
@@ -64,7 +64,7 @@ def train(
     Parameters
     ----------
     env
-        A Gymnasium id, such as CartPole-v1.
+        A Gymnasium id, such as CartPole-v1, or my_module:MyEnv-v0 if that module registers it.
     algo
         The algorithm.
     steps
@@ -86,7 +86,6 @@ def train(
     seed
         Seeds the envs, the network and the sampling.
     """
-    Run(steps, seconds, until_return)  # checks the limits before anything starts
     if actors is not None:
         require_int("actors", actors)
     trainer = Trainer(
@@ -100,7 +99,7 @@ def train(
         seed=seed,
         run_dir=run_dir or _new_run_dir(env),
     )
-    _run(_train(trainer, steps, seconds, until_return))
+    _run(_train(trainer, env, steps, seconds, until_return))
 
 
 @app.command(name="eval")
@@ -132,13 +131,14 @@ def evaluate(
 
 
 async def _train(
-    trainer: Trainer, steps: int | None, seconds: float | None, until_return: float | None
+    trainer: Trainer, env: str, steps: int | None, seconds: float | None, until_return: float | None
 ) -> None:
     display = Display()
     async with trainer:
         settings = trainer.settings
         if (steps, seconds, until_return) == (None, None, None):
             steps, until_return = DEFAULT_STEPS, settings.reward_threshold
+        training = trainer.run(steps=steps, seconds=seconds, until_return=until_return)
         display.log.info(
             "training",
             env=settings.env,
@@ -151,7 +151,7 @@ async def _train(
             await gather(
                 [
                     partial(display.follow, trainer.watch(display.interval), steps),
-                    partial(trainer.run, steps=steps, seconds=seconds, until_return=until_return),
+                    lambda: training,
                 ]
             )
         finally:
@@ -162,7 +162,10 @@ async def _train(
                     outcome = f"{'Reached' if stats.solved else 'Did not reach'} {until_return:g}"
                 print(f"{outcome} after {stats.trained_steps:,} steps and {stats.seconds:.1f} s.")
                 print(f"The policy is in {settings.run_dir / LATEST}")
-                print(f"To score it: asyncrl eval {shlex.quote(str(settings.run_dir))}")
+                naming = ["--env", env] if ":" in env else []
+                print(
+                    "To score it:", shlex.join(["asyncrl", "eval", str(settings.run_dir), *naming])
+                )
 
 
 async def _evaluate(
@@ -198,8 +201,11 @@ def _run(command: Coroutine[Any, Any, None]) -> None:
         def interrupt(number: int) -> None:
             received.append(number)
             task.cancel()
+            print("Stopping; interrupt again to exit at once.", file=sys.stderr)
+            for each in SIGNALS:
+                signal.signal(each, signal.SIG_DFL)
 
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
         await task
 
@@ -210,6 +216,7 @@ def _run(command: Coroutine[Any, Any, None]) -> None:
 
 
 def main() -> None:
+    sys.path.append("")  # for ids such as my_module:MyEnv-v0
     try:
         app()
     except AsyncRLError as error:

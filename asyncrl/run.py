@@ -11,7 +11,7 @@ from asyncrl.errors import require_int, require_number
 from asyncrl.learning.learner import Learner
 from asyncrl.models.checkpoint import LATEST, Checkpoint, write_atomically
 from asyncrl.reporting.stats import Stats
-from asyncrl.tasks import race
+from asyncrl.tasks import off_loop, race, task_group
 
 SCREENING_EPISODES = 10
 CONFIRMING_EPISODES = 100
@@ -25,10 +25,13 @@ class Run:
     until_return: float | None
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    cancelled: asyncio.Event = field(default_factory=asyncio.Event)
     final: Stats | None = None
     _solution: bytes | None = None  # the checkpoint that reached `until_return`
 
     def __post_init__(self) -> None:
+        if isinstance(self.steps, float) and self.steps.is_integer():  # as in steps=1e6
+            self.steps = int(self.steps)
         if self.steps is not None:
             require_int("steps", self.steps)
         if self.seconds is not None:
@@ -36,15 +39,25 @@ class Run:
         if self.until_return is not None:
             require_number("until_return", self.until_return)
 
+    def cancel(self) -> None:
+        self.stopping.set()
+        self.cancelled.set()
+
     async def execute(self, fleet: Fleet) -> Stats:
         """Train to the first limit. However that ends, pause the fleet and write a checkpoint."""
         fleet.ledger.start_run()
         errors: list[Exception] = []
-        for phase in (self._train, self._pause, self._save):
-            try:
-                await phase(fleet)
-            except Exception as error:
-                errors.append(error)
+        async with task_group() as group:
+            group.start_soon(self._bound_cancellation, fleet)
+            for phase in (self._train, self._pause, self._save):
+                # A run that fails before learning anything shouldn't use up its folder.
+                if phase == self._save and errors and not fleet.ledger.stats().updates:
+                    break
+                try:
+                    await phase(fleet)
+                except Exception as error:
+                    errors.append(error)
+            group.cancel_scope.cancel()
         fleet.ledger.end_run()
         self.final = fleet.ledger.stats()
         if errors:
@@ -53,6 +66,12 @@ class Run:
                     errors[0].add_note(f"After that: {later}")
             raise errors[0]
         return self.final
+
+    async def _bound_cancellation(self, fleet: Fleet) -> None:
+        limits = fleet.settings.limits
+        await self.cancelled.wait()
+        await anyio.sleep(limits.grace + limits.unresponsive)
+        fleet.kill(f"was killed: a cancelled run had not ended after {limits.unresponsive:g} s")
 
     async def _train(self, fleet: Fleet) -> None:
         await race(
@@ -69,9 +88,7 @@ class Run:
 
     async def _save(self, fleet: Fleet) -> None:
         if (run_dir := fleet.settings.run_dir) is not None:
-            await anyio.to_thread.run_sync(
-                write_atomically, run_dir / LATEST, await fleet.checkpoint()
-            )
+            await off_loop(write_atomically, run_dir / LATEST, await fleet.checkpoint())
 
     async def _reach_target(self, fleet: Fleet) -> None:
         """Evaluate snapshots beside training, and return when one reaches `until_return`."""
@@ -82,7 +99,7 @@ class Run:
             while (stats := fleet.ledger.stats()).trained_steps < due:
                 await anyio.sleep(REPORT_SECONDS)
             data = await fleet.checkpoint()
-            checkpoint = await anyio.to_thread.run_sync(Checkpoint.from_bytes, data)
+            checkpoint = await off_loop(Checkpoint.from_bytes, data)
             likely = stats.mean_return is not None and stats.mean_return >= self.until_return
             # Async episodes that all run at once take about as long as a screening would.
             at_once = fleet.source.is_async and stats.actors >= CONFIRMING_EPISODES

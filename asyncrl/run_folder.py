@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from asyncrl.errors import SettingsError
@@ -16,10 +16,13 @@ def claimed(folder: Path | None) -> Iterator[None]:
     with ExitStack() as stack:
         if folder is not None:
             try:
+                for new in reversed([p for p in (folder, *folder.parents) if not p.exists()]):
+                    stack.callback(_remove_if_empty, new)
                 folder.mkdir(parents=True, exist_ok=True)
                 descriptor = os.open(folder, os.O_RDONLY)
                 stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
             except BlockingIOError:
                 raise SettingsError(f"another trainer is using {folder}; choose another") from None
             except OSError as error:
@@ -29,3 +32,8 @@ def claimed(folder: Path | None) -> Iterator[None]:
             if (folder / LATEST).exists():
                 raise SettingsError(f"{folder} already holds a run; choose another, or delete it")
         yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

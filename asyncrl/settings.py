@@ -25,7 +25,7 @@ class Limits:
     """How long a trainer waits, in seconds."""
 
     grace: float = 2.0  # for a step in flight, when its actor leaves or a run ends
-    unresponsive: float = 30.0  # beyond that, for an actor process, when a run ends
+    unresponsive: float = 60.0  # for one env call in an actor process, and for a cancelled run
 
     def __post_init__(self) -> None:
         require_number("grace", self.grace, 0)

@@ -1,9 +1,10 @@
 """Task ownership, for code that is entered, called and cancelled from tasks it doesn't control."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
+from weakref import WeakSet
 
 import anyio
 from anyio.abc import TaskGroup
@@ -11,6 +12,11 @@ from anyio.abc import TaskGroup
 from asyncrl.errors import UsageError
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+CLEANUP_SECONDS = 10.0
+
+_finishing: WeakSet[asyncio.Task[Any]] = WeakSet()
 
 
 @asynccontextmanager
@@ -47,6 +53,36 @@ async def race(*calls: Callable[[], Awaitable[object]]) -> None:
 
 async def _await(call: Callable[[], Awaitable[object]]) -> None:
     await call()
+
+
+async def off_loop(function: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """Call in a thread, without queueing behind the application's own work in its pools."""
+    return await anyio.to_thread.run_sync(function, *arguments, limiter=anyio.CapacityLimiter(1))
+
+
+async def natively(call: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Make the call in a plain asyncio task, which a cancellation `interrupt`s.
+
+    The user's code runs this way. anyio would cancel it again at every await, `finally` included.
+    """
+    task = asyncio.create_task(call())
+    return await _outcome(task, on_cancel=lambda: interrupt(task))
+
+
+def interrupt(task: asyncio.Task[Any]) -> None:
+    """Cancel the task once, unless it is finishing; and again if it takes too long to end."""
+    if task.done():
+        return
+    if not task.cancelling() and task not in _finishing:
+        task.cancel()
+    timer = task.get_loop().call_later(CLEANUP_SECONDS, task.cancel)
+    task.add_done_callback(lambda _: timer.cancel())
+
+
+def finish_undisturbed() -> None:
+    """Say that this task has only cleanup left, which `interrupt` shouldn't cut short."""
+    if (task := asyncio.current_task()) is not None:
+        _finishing.add(task)
 
 
 async def _outcome(future: asyncio.Future[T], on_cancel: Callable[[], object]) -> T:
@@ -101,12 +137,17 @@ class Supervisor:
         self, job: Callable[[], Awaitable[T]], on_cancel: Callable[[], object] | None = None
     ) -> T:
         """Run `job` here. Cancelling the caller cancels it, or asks it to end by `on_cancel`."""
-        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         scope = anyio.CancelScope()
+        return await _outcome(self.start(job, scope), on_cancel or scope.cancel)
+
+    def start(
+        self, job: Callable[[], Awaitable[T]], scope: anyio.CancelScope | None = None
+    ) -> asyncio.Future[T]:
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 
         async def work() -> None:
             try:
-                with scope:
+                with scope or anyio.CancelScope():
                     result.set_result(await job())
             except Exception as error:
                 result.set_exception(error)
@@ -117,7 +158,7 @@ class Supervisor:
         if self._jobs is None:
             raise UsageError("the trainer is closed; make a new one")
         self._jobs.start_soon(work)
-        return await _outcome(result, on_cancel or scope.cancel)
+        return result
 
     async def _hold(
         self, resource: AbstractAsyncContextManager[None], opened: asyncio.Future[Any]

@@ -1,12 +1,12 @@
 """The front door for async programs."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import anyio
 
@@ -23,7 +23,7 @@ from asyncrl.run import Run
 from asyncrl.run_folder import claimed
 from asyncrl.serving.async_policy import AsyncPolicy
 from asyncrl.settings import Limits, Settings, Transport, Wishes, require_actors
-from asyncrl.tasks import Supervisor, race
+from asyncrl.tasks import Supervisor, off_loop, race
 
 
 class Trainer:
@@ -64,6 +64,8 @@ class Trainer:
         self._supervisor: Supervisor | None = None
         self._opened: Fleet | None = None
         self._run: Run | None = None
+        self._requested: Run | None = None  # by the latest call of `run`
+        self._requester: object = None  # the task that left that run to another, until it watches
         self._watchers: set[asyncio.Future[Run | None]] = set()  # of the next run
         self._closed = False
 
@@ -85,8 +87,8 @@ class Trainer:
         self._wake_watchers(None)
         try:
             if (run := self._run) is not None:  # it ends in order, with its checkpoint
-                self.stop()
-                await self._supervisor.run(run.ended.wait, on_cancel=self.stop)
+                run.cancel()
+                await self._supervisor.run(run.ended.wait, on_cancel=run.cancel)
         finally:
             await self._supervisor.close()
 
@@ -103,47 +105,43 @@ class Trainer:
     def stats(self) -> Stats:
         return self._fleet.ledger.stats()
 
-    async def run(
+    def run(
         self,
         *,
         steps: int | None = None,
         seconds: float | None = None,
         until_return: float | None = None,
-    ) -> Stats:
+    ) -> Coroutine[Any, Any, Stats]:
         """Train until the first limit, `stop` or cancellation. Between calls, the envs pause.
 
         `steps` counts trained steps from this call. `until_return` is met when one snapshot's
         mean over 100 greedy episodes reaches it; that snapshot is then the trainer's policy.
         """
-        supervisor, run = self._open_supervisor, Run(steps, seconds, until_return)
-        if self._run is not None:
-            raise UsageError("this trainer is already running; await that run, or stop it first")
-
-        async def execute() -> Stats:
-            try:
-                return await run.execute(self._fleet)
-            finally:
-                self._run = None
-                run.ended.set()
-
-        self._run = run
-        self._wake_watchers(run)
-        return await supervisor.run(execute, on_cancel=run.stopping.set)
+        # Not `async def`: `stop` and `watch` must know of this run before its task first runs.
+        run = self._requested = Run(steps, seconds, until_return)
+        self._requester = asyncio.current_task()
+        return self._execute(run)
 
     def stop(self) -> None:
         """Make the current run return, if there is one."""
-        if self._run is not None:
-            self._run.stopping.set()
+        for run in (self._run, self._requested):
+            if run is not None:
+                run.stopping.set()
 
     async def scale(self, actors: int) -> None:
         """Change the number of actors, at any time. No completed step is lost."""
         require_actors(actors)
-        await self._open_supervisor.run(partial(self._fleet.scale, int(actors)))
+        await asyncio.shield(self._open_supervisor.start(partial(self._fleet.scale, int(actors))))
 
     async def watch(self, interval: float = 0.5) -> AsyncIterator[Stats]:
         """Statistics every `interval` seconds of this run, or else of the next, and at its end."""
         require_number("interval", interval, above=0)
-        if (run := self._run or await self._next_run()) is None:
+        run = self._run
+        if self._requester is asyncio.current_task():  # that run may have ended already
+            self._requester = None
+            if run is None and self._requested is not None and self._requested.ended.is_set():
+                run = self._requested
+        if (run := run or await self._next_run()) is None:
             return
         while True:
             await race(run.ended.wait, partial(anyio.sleep, interval))
@@ -173,9 +171,29 @@ class Trainer:
         """Write a checkpoint, atomically. Training goes on meanwhile."""
 
         async def save() -> None:
-            await anyio.to_thread.run_sync(write_atomically, path, await self._fleet.checkpoint())
+            await off_loop(write_atomically, path, await self._fleet.checkpoint())
 
         await self._open_supervisor.run(save)
+
+    async def _execute(self, run: Run) -> Stats:
+        async def execute() -> Stats:
+            try:
+                return await run.execute(self._fleet)
+            finally:
+                self._run = None
+                run.ended.set()
+
+        if self._requester is asyncio.current_task():
+            self._requester = None
+        try:
+            supervisor = self._open_supervisor
+            if self._run is not None:
+                raise UsageError("this trainer is already running; await that run, or stop it")
+            self._run = run
+            self._wake_watchers(run)
+            return await supervisor.run(execute, on_cancel=run.cancel)
+        finally:
+            run.ended.set()
 
     @asynccontextmanager
     async def _lifetime(self) -> AsyncIterator[None]:

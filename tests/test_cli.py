@@ -2,6 +2,7 @@ import contextlib
 import os
 import pty
 import re
+import shlex
 import signal
 from dataclasses import replace
 
@@ -82,6 +83,15 @@ def test_a_mistake_gets_one_line_and_leaves_no_folder(tmp_path, arguments, messa
     assert (status, output, len(errors.splitlines())) == (1, "", 1)
     assert message in errors
     assert not list(tmp_path.iterdir())
+
+
+def test_an_env_from_the_current_folder_trains_and_the_printed_command_scores_it(tmp_path):
+    source = "import gymnasium; gymnasium.register('Mine-v0', 'tests.toys:Counter')"
+    (tmp_path / "mine.py").write_text(source)
+    status, output, _ = run(tmp_path, "train", "mine:Mine-v0", "--steps", "1")
+    assert status == 0
+    status, output, _ = run(tmp_path, *shlex.split(output.partition("To score it: asyncrl")[2]))
+    assert (status, "mean return 15.00" in output) == (0, True)
 
 
 def test_eval_imports_nothing_that_a_checkpoint_names(tmp_path, make_checkpoint):

@@ -91,6 +91,7 @@ class OldReset(Counter):
         (explode, {}, EnvError, "env explode raised KeyError"),
         (lambda: None, {}, EnvError, "returned None, which has no observation_space"),
         (Counter(), {}, SettingsError, "a function that makes an env"),
+        (lambda env=Counter(): env, {}, EnvError, "already in use"),  # noqa: B008
         (NanAtReset, {}, EnvError, "NanAtReset: an observation holds nan"),
         (OldReset, {}, EnvError, r"OldReset.*must return \(observation, info\)"),
         (lambda: Slow(Counter(), cancelled_elsewhere), {}, EnvError, "Slow.*had been cancelled"),
@@ -177,19 +178,57 @@ async def test_a_dead_learner_is_an_error_and_its_last_weights_are_saved(tmp_pat
     assert not left()
 
 
-async def test_an_env_that_blocks_for_ever_does_not_hang_the_end_of_a_run(tmp_path, leftovers):
+async def test_an_env_call_that_hangs_is_an_error_that_shows_where(tmp_path, leftovers):
     left = leftovers()
-    options = {"limits": Limits(grace=0, unresponsive=0.5), "run_dir": tmp_path, "actors": 4}
+    options = {"limits": Limits(unresponsive=0.5), "run_dir": tmp_path, "actors": 4}
 
-    def make():
-        return Faulty(lambda *_: time.sleep(1000), at=203)
+    def hang(*_):
+        time.sleep(1000)
 
-    async with Trainer(make, QUICK, processes=1, **options) as trainer:
-        training = asyncio.create_task(trainer.run())
-        await until(lambda: trainer.stats().trained_steps >= 768)
-        await asyncio.sleep(0.2)
-        trainer.stop()
-        with pytest.raises(ProcessError, match="Faulty have not answered"):
-            await training
-    assert asyncrl.load(tmp_path).weights["normalizer.count"] >= 768
+    async with Trainer(lambda: Faulty(hang, at=203), QUICK, processes=1, **options) as trainer:
+        with pytest.raises(ProcessError, match=r"(?s)Faulty.*step had blocked for 0.5 s.*in hang"):
+            await trainer.run()
+        assert balances(trainer.stats())
+    assert asyncrl.load(tmp_path).weights["normalizer.count"] > 500
     assert not left()
+
+
+async def test_many_slow_calls_in_a_row_are_not_a_hang():
+    def make():
+        return Faulty(lambda *result: time.sleep(0.05) or result, at=1)
+
+    options = {"limits": Limits(unresponsive=0.5), "envs_per_actor": 24, "processes": 1}
+    async with Trainer(make, QUICK, **options) as trainer:
+        assert (await trainer.run(steps=1)).updates == 1
+
+
+async def test_a_run_can_be_cancelled_although_its_learner_is_frozen(tmp_path, leftovers):
+    left = leftovers()
+    options = {"limits": Limits(grace=0, unresponsive=0.5), "run_dir": tmp_path}
+    async with Trainer(lambda: Slow(Counter()), QUICK, **options) as trainer:
+        training = asyncio.create_task(trainer.run())
+        await until(lambda: trainer.stats().updates > 5)
+        (learner,) = (thing for thing in left() if isinstance(thing, psutil.Process))
+        learner.suspend()
+        training.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await training
+    assert asyncrl.load(tmp_path).weights["normalizer.count"] > 5 * 64
+    assert not left()
+
+
+async def test_a_failing_close_does_not_hide_the_cause_and_no_folder_is_used_up(tmp_path):
+    class Dropped(Faulty):
+        def close(self):
+            if self.census.steps:
+                raise OSError("already closed")
+
+    options = {"actors": 1, "run_dir": tmp_path / "new" / "run"}
+    async with Trainer(lambda: Dropped(explode, at=1), **options) as trainer:
+        training = asyncio.create_task(trainer.run())
+        await asyncio.wait([training])
+        assert len([stats async for stats in trainer.watch()]) == 1  # it doesn't wait for another
+        with pytest.raises(EnvError, match="the simulator broke") as caught:
+            await training
+    assert "already closed" in str(caught.value.__cause__)
+    assert not list(tmp_path.iterdir())

@@ -112,6 +112,69 @@ async def test_it_can_be_closed_from_another_task_with_calls_under_way(leftovers
     assert not left()
 
 
+async def test_async_envs_are_cancelled_once_and_may_hold_a_task_group():
+    events = []
+
+    class Client(Slow):
+        async def step(self, action):
+            try:
+                events.append("stepping")
+                await asyncio.sleep(1000)
+            finally:
+                await asyncio.sleep(0.01)
+                events.append("cleaned up")
+
+        async def close(self):
+            await asyncio.sleep(0.01)
+            await self.group.__aexit__(None, None, None)
+            events.append("closed")
+
+    async def connect():
+        client = Client(Counter())
+        client.group = await anyio.create_task_group().__aenter__()
+        return client
+
+    async with Trainer(connect, actors=2, limits=asyncrl.Limits(grace=0)) as trainer:
+        training = asyncio.create_task(trainer.run())
+        await until(lambda: events.count("stepping") == 2)
+        await trainer.scale(1)
+    await training
+    assert events == ["closed", "stepping", "stepping", *["cleaned up", "closed"] * 2]
+
+
+def test_a_host_that_forks_and_fills_its_executor_is_no_obstacle(tmp_path):
+    output = run_script(
+        tmp_path,
+        """
+        import asyncio, os, signal, threading, time
+        from concurrent.futures import ThreadPoolExecutor
+        import asyncrl
+        from tests.toys import Counter
+
+        class Loud(Counter):
+            def close(self):
+                print("closed")
+
+        async def main():
+            loop, done = asyncio.get_running_loop(), threading.Event()
+            loop.set_default_executor(ThreadPoolExecutor(1))
+            loop.run_in_executor(None, done.wait)
+            async with asyncrl.Trainer(Loud, actors=1, run_dir="run") as trainer:
+                if not (fork := os.fork()):
+                    time.sleep(100)
+                    os._exit(0)
+                await trainer.policy.action([0, 0, 0])
+                await trainer.run(steps=1)
+            os.kill(fork, signal.SIGKILL)
+            done.set()
+
+        asyncio.run(main())
+        """,
+        env={"PYTHONWARNINGS": "ignore::DeprecationWarning"},
+    )
+    assert output.split() == ["closed", "closed"]
+
+
 def test_an_unguarded_script_with_its_own_envs_trains_without_torch(tmp_path):
     output = run_script(
         tmp_path,
@@ -204,7 +267,7 @@ def test_children_die_with_their_parent_even_when_an_env_hangs(tmp_path):
     with start_script(tmp_path, source, env={"TMPDIR": str(tmp_path)}) as parent:
         assert parent.stdout.readline() == "stuck\n"
         children = psutil.Process(parent.pid).children(recursive=True)
-        folders = {child.cmdline()[-1] for child in children} - {"1000"}
+        folders = {child.cmdline()[-2] for child in children} - {"sleep"}
         parent.send_signal(signal.SIGKILL)
     assert len(children) == 3
 

@@ -1,7 +1,9 @@
 """Running, stopping, scaling and watching, and the ledger through all of it."""
 
 import asyncio
+import json
 import random
+from dataclasses import asdict
 from functools import partial
 
 import numpy as np
@@ -156,6 +158,15 @@ async def test_watch_follows_this_run_or_else_the_next():
         unserved = asyncio.create_task(watched())
         await asyncio.sleep(0)
     assert await unserved == []
+
+
+async def test_a_run_can_be_stopped_before_its_task_has_started():
+    async with Trainer(Counter, QUICK) as trainer:
+        training = asyncio.create_task(trainer.run())
+        trainer.stop()
+        assert balances(await training)
+        stats = await trainer.run(steps=1e3)
+    assert json.loads(json.dumps(asdict(stats)))["trained_steps"] >= 1000
 
 
 async def test_two_trainers_share_a_loop():

@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
-import anyio
-
 from asyncrl.acting.dispatcher import Dispatcher, Request
 from asyncrl.envs.adapters import Envs
+from asyncrl.tasks import interrupt
 
 
 class Actor:
     def __init__(self, slot: int, dispatcher: Dispatcher) -> None:
         self.slot = slot
         self._dispatcher = dispatcher
-        self._scope = anyio.CancelScope()
+        self._task: asyncio.Task[object] | None = None
+        self._grace: asyncio.TimerHandle | None = None
         self.built = asyncio.Event()  # its envs exist, or never will
         self.gone = asyncio.Event()  # they are closed
         self._request: Request | None = None
@@ -30,8 +30,8 @@ class Actor:
         self._leaving = True
         if self._request is not None and not self._request.done():
             self._dispatcher.withdraw(self._request)
-        else:
-            self._scope.deadline = min(self._scope.deadline, anyio.current_time() + grace)
+        elif self._task is not None:
+            self._grace = self._task.get_loop().call_later(grace, interrupt, self._task)
 
     async def play(
         self,
@@ -41,22 +41,29 @@ class Actor:
         on_exit: Callable[[], None],
     ) -> None:
         """The actor's whole life. Every step resumes each frame above it, so there are few."""
+        self._task = asyncio.current_task()
         try:
-            with self._scope:
-                async with opening as envs:
-                    self.built.set()
-                    await envs.reset(seed)
-                    request, step, finish = self._dispatcher.request, envs.step, envs.finish
-                    while not self._leaving:
-                        self._request = request(self.slot)
-                        actions = await self._request
-                        if actions is None or self._leaving:
-                            break
-                        if finish(await step(actions)) and not self._leaving:
-                            await envs.restart()
+            if self._leaving:
+                return
+            async with opening as envs:
+                self.built.set()
+                await envs.reset(seed)
+                request, step, finish = self._dispatcher.request, envs.step, envs.finish
+                while not self._leaving:
+                    self._request = request(self.slot)
+                    actions = await self._request
+                    if actions is None or self._leaving:
+                        break
+                    if finish(await step(actions)) and not self._leaving:
+                        await envs.restart()
+        except asyncio.CancelledError:
+            if not self._leaving:
+                raise
         except Exception as error:
             on_fault(error)
         finally:
+            if self._grace is not None:
+                self._grace.cancel()
             on_exit()
             self.built.set()
             self.gone.set()

@@ -26,7 +26,7 @@ from asyncrl.models.config import Model
 from asyncrl.models.policy import Policy
 from asyncrl.reporting.stats import CrewReport
 from asyncrl.serving.async_policy import LearnedPolicy
-from asyncrl.tasks import race, task_group
+from asyncrl.tasks import natively, race, task_group
 from asyncrl.wire.connection import Connection
 
 # Rows released per turn of the loop. On the application's loop, its own work comes first.
@@ -175,13 +175,14 @@ class Crew:
         self._actors.append(actor)
         rows = self._dispatcher.rows([actor.slot])
         self._collector.open(rows, first_stream + np.arange(config.width))
-        self._group.start_soon(
+        life = partial(
             actor.play,
             config.source.open(self._board, int(rows[0]), config.width),
             config.seed + first_stream,
             self._fail,
             partial(self._release, actor),
         )
+        self._group.start_soon(natively, life)
         return actor
 
     def _dismiss(self) -> Actor:

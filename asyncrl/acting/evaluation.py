@@ -1,5 +1,6 @@
 """Exactly N episodes of one frozen policy."""
 
+import asyncio
 import statistics
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from asyncrl.errors import EnvError, require_int
 from asyncrl.models.policy import Policy
 from asyncrl.serving.async_policy import LearnedPolicy
 from asyncrl.serving.runner import INLINE_SECONDS
-from asyncrl.tasks import gather
+from asyncrl.tasks import natively, task_group
 
 MAX_EPISODE_STEPS = 200_000
 
@@ -68,7 +69,10 @@ class EvaluationJob:
                     await envs.reset(int(self.seed) + first, rows=self.episodes - first)
                     await self._play(envs, board, server, returns[mine], lengths[mine])
 
-        await gather([work] * max(envs // width, 1))
+        async with task_group() as group:
+            for _ in range(max(envs // width, 1)):
+                group.start_soon(natively, work)
+                await asyncio.sleep(0)  # building an env takes the loop's time
         return Evaluation(
             returns.tolist(), lengths.tolist(), statistics.fmean(returns), self.version
         )

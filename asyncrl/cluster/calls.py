@@ -14,6 +14,8 @@ from asyncrl.acting.evaluation import Evaluation
 from asyncrl.errors import AsyncRLError, ProcessError
 from asyncrl.reporting.stats import CrewReport, LearnerReport
 
+LAST_WORDS = -1  # in place of a call's number: why the child is about to end
+
 _RECORDS = (CrewReport, LearnerReport, Evaluation)
 _ERRORS = {error.__name__: error for error in AsyncRLError.__subclasses__()}
 
@@ -22,8 +24,8 @@ class RemoteTraceback(Exception):
     """The traceback of an error in a child process, as text."""
 
 
-def write_frame(writer: asyncio.StreamWriter, data: bytes) -> None:
-    writer.write(len(data).to_bytes(8, "little") + data)
+def framed(data: bytes) -> bytes:
+    return len(data).to_bytes(8, "little") + data
 
 
 async def read_frame(reader: asyncio.StreamReader) -> bytes | None:

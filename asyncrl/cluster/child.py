@@ -4,13 +4,10 @@ import asyncio
 import gc
 import os
 import shutil
-import signal
 import socket
 import sys
-import threading
-import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -18,11 +15,11 @@ import anyio
 import cloudpickle
 import uvloop
 
-from asyncrl.cluster.calls import pack_error, pack_result, read_frame, write_frame
+from asyncrl.cluster.calls import LAST_WORDS, framed, pack_error, pack_result, read_frame
+from asyncrl.cluster.watchdog import Watchdog
 from asyncrl.envs.registry import import_registry
 from asyncrl.tasks import task_group
 
-ORPHAN_SECONDS = 2.0  # to close its envs, once the parent has died
 # Between collections. Steps in flight make the default of 700 trip all the time, to no purpose.
 YOUNG_OBJECTS = 50_000
 
@@ -38,7 +35,7 @@ async def serve(pipe: socket.socket) -> None:
             except Exception as error:
                 reply = pack_error(call, error)
             if not writer.is_closing():
-                write_frame(writer, reply)
+                writer.write(framed(reply))
         del scopes[call]
 
     async def invoke(body: bytes) -> object:
@@ -54,10 +51,10 @@ async def serve(pipe: socket.socket) -> None:
             import_registry(registry)
             service: Any = await stack.enter_async_context(opener(config))
         except Exception as error:
-            write_frame(writer, pack_error(call, error))
+            writer.write(framed(pack_error(call, error)))
             await read_frame(reader)
             return
-        write_frame(writer, pack_result(call, None))
+        writer.write(framed(pack_result(call, None)))
 
         async with task_group() as group:
             while (frame := await read_frame(reader)) is not None:
@@ -70,23 +67,20 @@ async def serve(pipe: socket.socket) -> None:
             group.cancel_scope.cancel()
 
 
-def outlive_no_parent(parent: int, folder: str, served: threading.Event) -> None:
-    """End this process and all that it started once the parent is gone, even if an env hangs."""
-    while os.getppid() == parent:
-        time.sleep(0.1)
-    served.wait(ORPHAN_SECONDS)
-    shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
-
-
 def main() -> None:
-    descriptor, parent, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
-    os.set_inheritable(descriptor, False)
+    descriptor, parent, folder, limit = sys.argv[1:]
+    pipe = socket.socket(fileno=int(descriptor))
+    pipe.set_inheritable(False)
     gc.set_threshold(YOUNG_OBJECTS)
-    served = threading.Event()
-    threading.Thread(target=outlive_no_parent, args=(parent, folder, served), daemon=True).start()
-    uvloop.run(serve(socket.socket(fileno=descriptor)))
-    served.set()
+
+    def last_words(text: str) -> None:
+        with suppress(OSError):
+            os.write(int(descriptor), framed(pack_result(LAST_WORDS, text)))
+
+    watchdog = Watchdog(int(parent), folder, float(limit), last_words)
+    watchdog.start()
+    uvloop.run(serve(pipe))
+    watchdog.served.set()
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -16,14 +16,14 @@ from asyncrl.acting.crew import Crew, CrewConfig
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.cluster.process import Local, Process, Service
 from asyncrl.envs.registry import export_registry
-from asyncrl.envs.source import CLOSE_SECONDS, EnvSource
+from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ProcessError
 from asyncrl.learning.learner import Learner, LearnerConfig
 from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.models.policy import Policy
 from asyncrl.reporting.stats import Ledger
 from asyncrl.settings import Settings, cores
-from asyncrl.tasks import gather
+from asyncrl.tasks import CLEANUP_SECONDS, gather, race
 
 REPORT_SECONDS = 0.1
 MIN_EVALUATION_ENVS = 16
@@ -68,7 +68,7 @@ class Fleet:
             for index in range(1, settings.processes + 1):
                 name = f"actor process {index} (env {source.name})"
                 process: Process[Crew] = await stack.enter_async_context(
-                    Process.launch(name, folder, min(CLOSE_SECONDS, settings.limits.unresponsive))
+                    Process.launch(name, folder, CLEANUP_SECONDS + 1, settings.limits.unresponsive)
                 )
                 fleet._crews.append(process)
                 openings.append(
@@ -138,37 +138,33 @@ class Fleet:
         failures: list[ProcessError] = []
 
         async def pause_crew(index: int, deliver: bool) -> None:
-            limits = self.settings.limits
             try:
-                with anyio.move_on_after(limits.grace + limits.unresponsive):
-                    self.ledger.note_crew(index, await self._crews[index].call(Crew.pause, deliver))
-                    return
-                failures.append(
-                    ProcessError(
-                        f"actors of env {self.source.name} have not answered for "
-                        f"{limits.unresponsive:g} s: a step or a reset is blocking their loop; "
-                        "use asyncrl.threaded, or raise Limits(unresponsive=)"
-                    )
-                )
+                self.ledger.note_crew(index, await self._crews[index].call(Crew.pause, deliver))
             except ProcessError as error:
                 self.ledger.write_off_crew(index)
                 failures.append(error)
 
-        try:
+        async def pause_in_order() -> None:
             await self.learner.call(Learner.stop)
             if restore is not None:
                 await self.learner.call(Learner.restore, restore)
             await gather(partial(pause_crew, index, True) for index in range(len(self._crews)))
             await self._note_learner()
+            await self.local.wait_for_version(self.ledger.version)
+
+        try:
+            await race(pause_in_order, self.learner.wait_for_death)
         except ProcessError as error:
             self.ledger.write_off_learner()
             failures.append(error)
             await gather(partial(pause_crew, index, False) for index in range(len(self._crews)))
-        else:
-            with anyio.move_on_after(self.settings.limits.unresponsive):
-                await self.local.wait_for_version(self.ledger.version)
         if failures:
             raise failures[0]
+
+    def kill(self, cause: str) -> None:
+        for service in (self.learner, *self._crews):
+            if isinstance(service, Process):
+                service.kill(cause)
 
     async def checkpoint(self) -> bytes:
         """The learner's state; or if it has died, the last weights that it published."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import os
 import signal
 import socket
@@ -9,14 +10,14 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any, Generic, Protocol, Self, TypeVar, TypeVarTuple
+from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, TypeVarTuple
 
 import anyio
 import cloudpickle
 
-from asyncrl.cluster.calls import read_frame, unpack_reply, write_frame
+from asyncrl.cluster.calls import LAST_WORDS, framed, read_frame, unpack_reply
 from asyncrl.errors import ProcessError, SettingsError
-from asyncrl.tasks import race, task_group
+from asyncrl.tasks import task_group
 
 S = TypeVar("S")
 S_co = TypeVar("S_co", covariant=True)
@@ -51,16 +52,19 @@ class Process(Generic[S]):
         self._pipe = pipe
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
-        self._death: str | None = None
+        self._cause: str | None = None  # of its death, where more is known than its status
+        self._dead = asyncio.Event()
 
     @classmethod
     @asynccontextmanager
-    async def launch(cls, name: str, folder: str, patience: float) -> AsyncIterator[Self]:
+    async def launch(
+        cls, name: str, folder: str, patience: float, env_call_limit: float = math.inf
+    ) -> AsyncIterator[Self]:
         """Start a child. On exit it has `patience` seconds to end by itself, and is then killed."""
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                child = _spawn(theirs.fileno(), folder)
+                child = _spawn(theirs.fileno(), folder, env_call_limit)
             try:
                 reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
                 try:
@@ -70,12 +74,13 @@ class Process(Generic[S]):
                         yield process
                         group.cancel_scope.cancel()
                 finally:
+                    with suppress(OSError):  # closing is not enough if this process has forked
+                        ours.shutdown(socket.SHUT_RDWR)
                     writer.transport.abort()
                     with anyio.move_on_after(patience + 0.001, shield=True):
                         await _exit_of(child, 0.002)
             finally:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(child.pid, signal.SIGKILL)  # with whatever its envs started
+                _kill(child)
                 with anyio.CancelScope(shield=True):
                     await _exit_of(child, 0.002)
 
@@ -93,9 +98,24 @@ class Process(Generic[S]):
         result: R = await self._request((method, arguments))
         return result
 
+    async def wait_for_death(self) -> NoReturn:
+        await self._dead.wait()
+        raise self._obituary()
+
+    def kill(self, cause: str) -> None:
+        if not self._dead.is_set():
+            self._cause = cause
+            _kill(self._child)
+
+    def _obituary(self) -> ProcessError:
+        status = self._child.returncode or 0
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        cause = self._cause or f"{how}; look for its own output above, or a lack of memory"
+        return ProcessError(f"{self.name} {cause}")
+
     async def _request(self, content: object) -> Any:
-        if self._death is not None:
-            raise ProcessError(self._death)
+        if self._dead.is_set():
+            raise self._obituary()
         try:
             body = cloudpickle.dumps(content)
         except Exception as error:
@@ -115,32 +135,34 @@ class Process(Generic[S]):
 
     def _write(self, number: int, body: bytes | None) -> None:
         if not self._pipe.is_closing():
-            write_frame(self._pipe, cloudpickle.dumps((number, body)))
+            self._pipe.write(framed(cloudpickle.dumps((number, body))))
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         async def read() -> None:
             while (frame := await read_frame(reader)) is not None:
                 number, result, error = unpack_reply(frame)
+                if number == LAST_WORDS:
+                    self._cause = result
                 if (reply := self._calls.get(number)) is None or reply.done():
                     continue
                 if error is None:
                     reply.set_result(result)
                 else:
                     reply.set_exception(error)
-            await anyio.sleep(1)  # for the exit status
 
-        # A process that an env forked may hold the pipe open, so the exit is watched too.
-        await race(read, lambda: _exit_of(self._child, 0.1))
-        status = self._child.returncode or 0
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        self._death = f"{self.name} {how}; look for its own output above, or a lack of memory"
+        # A process that an env forked may hold the pipe open, so the exit is what counts.
+        async with task_group() as group:
+            group.start_soon(read)
+            await _exit_of(self._child, 0.1)
+            group.cancel_scope.deadline = anyio.current_time() + 0.1
+        self._dead.set()
         for reply in self._calls.values():
             if not reply.done():
-                reply.set_exception(ProcessError(self._death))
+                reply.set_exception(self._obituary())
 
 
-def _spawn(descriptor: int, folder: str) -> subprocess.Popen[bytes]:
-    arguments = [str(descriptor), str(os.getpid()), folder]
+def _spawn(descriptor: int, folder: str, env_call_limit: float) -> subprocess.Popen[bytes]:
+    arguments = [str(descriptor), str(os.getpid()), folder, str(env_call_limit)]
     import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     return subprocess.Popen(
         [sys.executable, "-P", "-u", "-m", "asyncrl.cluster.child", *arguments],
@@ -149,6 +171,11 @@ def _spawn(descriptor: int, folder: str) -> subprocess.Popen[bytes]:
         env={**_ONE_THREAD, **_KEEP_MEMORY, **os.environ, "PYTHONPATH": import_path},
         start_new_session=True,  # Ctrl-C is for the parent, which then stops its children in order
     )
+
+
+def _kill(child: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL)  # with whatever its envs started
 
 
 async def _exit_of(child: subprocess.Popen[bytes], interval: float) -> None:

@@ -11,6 +11,7 @@ from gymnasium.wrappers import TransformObservation
 
 from asyncrl.arrays import Array
 from asyncrl.envs.board import Board
+from asyncrl.errors import ObservationError, SettingsError
 
 
 class Envs(Protocol):
@@ -142,6 +143,12 @@ def _autoreset_mode(env: Any) -> AutoresetMode:
 
 
 def _first_observation(reset: Any) -> Any:
+    if inspect.iscoroutine(reset):
+        reset.close()
+        raise SettingsError(
+            "its reset is async but its step is not; make both `async def`, and pass the env "
+            "as a factory with no Gymnasium wrappers around it"
+        )
     if not (isinstance(reset, tuple) and len(reset) == 2 and isinstance(reset[1], dict)):
-        raise TypeError(f"reset must return (observation, info), not {reset!r:.80}")
+        raise ObservationError(f"reset must return (observation, info), not {reset!r:.80}")
     return reset[0]

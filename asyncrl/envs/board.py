@@ -63,15 +63,20 @@ class Board:
 
     def step(self, row: int, result: Any) -> bool:
         """Write what one env's `step` returned, and say whether it ended the episode."""
-        observation, reward, terminated, truncated, _ = result
+        try:
+            observation, reward, terminated, truncated, _ = result
+            self._rewards[row] = reward
+            ended = bool(terminated or truncated)
+        except (TypeError, ValueError):
+            return self.step(row, _plain(result))
         if (
             type(observation) is not np.ndarray
             or observation.shape != self._shape
             or observation.dtype is not self._dtype
         ):
             observation = self.conform(observation)
-        self._rewards[row] = reward
-        if terminated or truncated:
+        if ended:
+            _, _, terminated, *_ = _plain(result)
             self.final[row] = observation
             self._outcomes[row] = TERMINATED if terminated else TRUNCATED
             return True
@@ -105,3 +110,19 @@ class Board:
                 f"an observation has shape {array.shape}, but its space says {batch + self._shape}"
             )
         return array
+
+
+def _plain(result: Any) -> tuple[Any, float, bool, bool, Any]:
+    """A step's result with Python scalars in it, or an error that says what is wrong with it."""
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise ObservationError(
+            "step must return (observation, reward, terminated, truncated, info), "
+            f"not {result!r:.80}"
+        )
+    numbers = []
+    for name, value in zip(("reward", "terminated", "truncated"), result[1:4], strict=True):
+        array = np.asarray(value)
+        if array.size != 1 or array.dtype.kind not in "biuf":
+            raise ObservationError(f"step returned {value!r:.80} as {name}; it must be one value")
+        numbers.append(array.item())
+    return result[0], float(numbers[0]), bool(numbers[1]), bool(numbers[2]), result[4]

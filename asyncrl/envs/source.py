@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import anyio
 import gymnasium
 
 from asyncrl.envs.adapters import AsyncEnv, Envs, SyncEnvs, VectorEnvs, resolved
 from asyncrl.envs.board import Board
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import AsyncRLError, EnvError, PolicyError, SettingsError
+from asyncrl.tasks import CLEANUP_SECONDS, finish_undisturbed, natively, off_loop
 
 EnvLike = str | Callable[[], Any]
 
-CLOSE_SECONDS = 10.0  # an async `close` that takes longer is cancelled
+_in_use: set[int] = set()  # the ids of this process's open envs
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class EnvSource:
 
     @asynccontextmanager
     async def open(self, board: Board, first_row: int, rows: int) -> AsyncIterator[Envs]:
-        """Envs for `rows` rows. An error inside the block is raised as this env's `EnvError`."""
+        """Envs for `rows` rows. Enter this `natively`; an error inside becomes an `EnvError`."""
         with blamed_on(self.name):
             async with AsyncExitStack() as stack:
                 if self.vector_size:
@@ -69,9 +69,13 @@ def label_of(env: EnvLike) -> str:
 
 async def probe(env: EnvLike) -> EnvSource:
     """Build one env, look at it and close it."""
+    return await natively(partial(_probe, env))
+
+
+async def _probe(env: EnvLike) -> EnvSource:
     factory = factory_of(env)
     # An id may import a simulator, which is slow. A factory may need the running loop.
-    build = partial(anyio.to_thread.run_sync, factory) if isinstance(env, str) else factory
+    build = partial(off_loop, factory) if isinstance(env, str) else factory
     name = label_of(env)
     with blamed_on(name):
         async with AsyncExitStack() as stack:
@@ -79,7 +83,9 @@ async def probe(env: EnvLike) -> EnvSource:
             if not isinstance(env, str):
                 name = _name_of(built)
             with blamed_on(name):
-                return _describe(built, name, env if isinstance(env, str) else None, factory)
+                return _describe(
+                    built, name, built.spec.id if isinstance(env, str) else None, factory
+                )
 
 
 def _name_of(env: Any) -> str:
@@ -131,11 +137,29 @@ def _describe(env: Any, name: str, env_id: str | None, factory: Callable[[], Any
 
 async def _build(factory: Callable[[], Any], stack: AsyncExitStack) -> Any:
     env = await resolved(factory())
+    identity = id(getattr(env, "unwrapped", env))
+    if identity in _in_use:
+        raise SettingsError(
+            "the factory returned an env that is already in use; it must make a new one each time"
+        )
+    _in_use.add(identity)
+    stack.callback(_in_use.discard, identity)
     if hasattr(env, "close"):
-        stack.push_async_callback(_close, env)
+        stack.push_async_exit(partial(_close, env))
     return env
 
 
-async def _close(env: Any) -> None:
-    with anyio.move_on_after(CLOSE_SECONDS, shield=True):
-        await resolved(env.close())
+async def _close(env: Any, kind: object, earlier: BaseException | None, trace: object) -> None:
+    """Close the env. If that fails too, an earlier error stays the one that is raised."""
+    finish_undisturbed()
+    try:
+        async with asyncio.timeout(CLEANUP_SECONDS):
+            await resolved(env.close())
+    except Exception as error:
+        if earlier is None:
+            raise
+        if isinstance(earlier, Exception):
+            earlier.add_note(f"Closing the env then raised {error!r}")
+        else:  # cancelled, so there is no caller left to tell
+            context = {"message": f"env {_name_of(env)} failed to close", "exception": error}
+            asyncio.get_running_loop().call_exception_handler(context)

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 from asyncrl.envs.source import EnvLike, factory_of, label_of
@@ -25,9 +27,33 @@ def threaded(env: EnvLike) -> Callable[[], Any]:
     return build
 
 
+class _Worker:
+    """A daemon thread: the interpreter would wait for an executor's, however stuck its env."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        Thread(target=self._work, name="asyncrl env", daemon=True).start()
+
+    def submit(self, function: Callable[[], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._calls.put((function, future))
+        return future
+
+    def stop(self) -> None:
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        for function, future in iter(self._calls.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except BaseException as error:
+                    future.set_exception(error)
+
+
 class ThreadedEnv:
     def __init__(self, factory: Callable[[], Any]) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="asyncrl env")
+        self._thread = _Worker()
         self._built = self._thread.submit(factory)
 
     async def wait_until_built(self) -> None:
@@ -60,7 +86,7 @@ class ThreadedEnv:
 
     def _finish(self) -> Future[None]:
         closed = self._thread.submit(self._close_env)
-        self._thread.shutdown(wait=False)
+        self._thread.stop()
         return closed
 
     def _close_env(self) -> None:

@@ -82,9 +82,7 @@ class Checkpoint:
     @classmethod
     def read(cls, path: PathLike) -> "Checkpoint":
         """The checkpoint in a file, or the latest one in a run folder."""
-        file = Path(path).expanduser()
-        if file.is_dir():
-            file /= LATEST
+        file = _file_at(path)
         try:
             return cls.from_bytes(file.read_bytes(), str(file))
         except OSError as error:
@@ -98,7 +96,7 @@ def load(path: PathLike) -> Policy:
 
 def write_atomically(path: PathLike, data: bytes) -> None:
     """Replace the file only once the new one is whole and on disk."""
-    file = Path(path).expanduser().resolve()
+    file = _file_at(path).resolve()
     partial = file.parent / f".{secrets.token_hex(8)}.partial"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -112,6 +110,14 @@ def write_atomically(path: PathLike, data: bytes) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise CheckpointError(f"can't write the checkpoint {file}: {error.strerror}") from error
+
+
+def _file_at(path: PathLike) -> Path:
+    """The path itself, or if it names a folder, the latest checkpoint there."""
+    if not isinstance(path, str | os.PathLike):
+        raise CheckpointError(f"a checkpoint's path must be a str or a Path, not {path!r:.80}")
+    file = Path(path).expanduser()
+    return file / LATEST if file.is_dir() or os.fspath(path).endswith("/") else file
 
 
 def _under(prefix: str, tensors: Mapping[str, Array]) -> dict[str, Array]:

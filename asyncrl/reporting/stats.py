@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from types import MappingProxyType
 
 RECENT_EPISODES = 100
 RATE_SECONDS = 2.0  # the window of `steps_per_second`
@@ -146,8 +145,8 @@ class Ledger:
             inference_seconds=statistics.fmean(crew.inference_seconds for crew in acting),
             blocked_seconds=statistics.fmean(crew.blocked_seconds for crew in acting),
             update_seconds=learner.update_seconds,
-            drop_reasons=MappingProxyType({k: count for k, count in drops.items() if count}),
-            metrics=MappingProxyType(learner.metrics),
+            drop_reasons={reason: count for reason, count in drops.items() if count},
+            metrics=dict(learner.metrics),
         )
 
     def _now(self) -> float:

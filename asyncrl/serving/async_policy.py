@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import anyio
 import numpy as np
 
 from asyncrl.arrays import Array
@@ -20,6 +21,7 @@ from asyncrl.errors import (
 )
 from asyncrl.models.checkpoint import Checkpoint, PathLike
 from asyncrl.serving.runner import BatchPolicy, Rows, Runner
+from asyncrl.tasks import off_loop
 from asyncrl.wire.weights import PolicyState
 
 MAX_WAITING_REQUESTS = 100_000
@@ -77,6 +79,7 @@ class AsyncPolicy:
         self._autobatch_size = autobatch_size
         self._max_wait = max_wait
         self._agents = 0
+        self._updating = anyio.Lock()  # so that updates take effect in the order of the calls
         self._waiting: deque[_Request] = deque()
         self._waiting_rows = 0
         self._deadline: asyncio.TimerHandle | None = None
@@ -112,18 +115,20 @@ class AsyncPolicy:
     async def state(self) -> PolicyState:
         """A copy of the weights, and their version."""
         weights, version = self._runner.policy.weights, self._runner.version
-        return PolicyState(await asyncio.to_thread(_copied, weights), version)
+        return PolicyState(await off_loop(_copied, weights), version)
 
     async def update(self, state: PolicyState) -> None:
         """Use a copy of these weights from the next batch on."""
         if not isinstance(state, PolicyState):
             raise SettingsError(f"update takes what `state()` returns, not {state!r:.80}")
-        policy = await asyncio.to_thread(_reweighted, self._runner.policy, state.weights)
-        self._runner.policy, self._runner.version = policy, state.version
+        require_int("version", state.version, 0)
+        async with self._updating:
+            policy = await off_loop(_reweighted, self._runner.policy, state.weights)
+            self._runner.policy, self._runner.version = policy, state.version
 
     async def load_record(self, record: PathLike) -> None:
         """`update` from a checkpoint file or a run folder."""
-        checkpoint = await asyncio.to_thread(Checkpoint.read, record)
+        checkpoint = await off_loop(Checkpoint.read, record)
         if checkpoint.spaces != self._spaces:
             raise SettingsError(f"{record} is for {checkpoint.spaces}, not {self._spaces}")
         if checkpoint.model != getattr(self._runner.policy, "model", None):
@@ -141,7 +146,11 @@ class AsyncPolicy:
         self._waiting.append(_Request(batch, explore, states, answer))
         self._waiting_rows += len(batch)
         self._schedule()
-        rows, first = await answer
+        try:
+            rows, first = await answer
+        except asyncio.CancelledError:
+            self._forget_cancelled()
+            raise
         return rows, first if single else slice(first, first + len(batch))
 
     def _states(self, state: Array | None, rows: int, single: bool) -> Array | None:
@@ -154,9 +163,25 @@ class AsyncPolicy:
         if state is None:
             return np.broadcast_to(initial, shape)
         expected = initial.shape if single else shape
-        if np.shape(state) != expected:
-            raise ObservationError(f"state has shape {np.shape(state)}, not {expected}")
-        return np.array(state, initial.dtype).reshape(shape)
+        try:
+            array = np.array(state, initial.dtype)
+        except (TypeError, ValueError) as error:
+            raise ObservationError(f"state is not an array of numbers: {error}") from error
+        if array.shape != expected:
+            raise ObservationError(f"state has shape {array.shape}, not {expected}")
+        return array.reshape(shape)
+
+    def _forget_cancelled(self) -> None:
+        """Leave no timer behind when the last caller is cancelled: its loop may be about to end."""
+        while self._waiting and self._waiting[0].answer.done():
+            self._waiting_rows -= len(self._waiting.popleft().observations)
+        if not self._waiting:
+            self._cancel_deadline()
+
+    def _cancel_deadline(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+            self._deadline = None
 
     def _is_due(self) -> bool:
         waiting = len(self._waiting)
@@ -171,9 +196,7 @@ class AsyncPolicy:
             self._deadline = asyncio.get_running_loop().call_later(self._max_wait, self._start)
 
     def _start(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
-            self._deadline = None
+        self._cancel_deadline()
         self._server = asyncio.create_task(self._serve(), name="asyncrl policy batch")
         self._server.add_done_callback(self._finish)
 

@@ -1,6 +1,5 @@
 """One forward pass and its sampling, on the loop when that is quick and in a thread when not."""
 
-import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ import numpy as np
 from asyncrl.arrays import Array, every
 from asyncrl.errors import PolicyError
 from asyncrl.models.samplers import sampler_for
+from asyncrl.tasks import off_loop
 
 INLINE_SECONDS = 0.002
 
@@ -65,15 +65,16 @@ class Runner:
     async def run(self, observations: Array, explore: Array | float, state: Array | None) -> Rows:
         policy, version = self.policy, self.version
         durations = self._durations[len(observations).bit_length()]
+        given = state
         if min(durations) <= self.inline_seconds:
             parameters, state = _forward(policy, observations, state, durations)
         else:
-            parameters, state = await asyncio.to_thread(
-                _forward, policy, observations, state, durations
-            )
+            parameters, state = await off_loop(_forward, policy, observations, state, durations)
         expected = (len(observations), self._sampler.size)
         if parameters.shape != expected:
             raise PolicyError(f"the policy returned shape {parameters.shape}, not {expected}")
+        if given is not None and (state is None or state.shape != given.shape):
+            raise PolicyError(f"the policy must return a state of shape {given.shape}")
         samples, log_probs = self._sampler.sample(parameters, explore)
         if not every(np.isfinite(log_probs)):
             raise PolicyError("the policy returned parameters that are not finite")
@@ -87,7 +88,7 @@ def _forward(
     started = time.perf_counter()
     try:
         parameters, state = policy.forward(observations, state)
-        return np.asarray(parameters), state
+        return np.array(parameters), None if state is None else np.array(state)  # buffers or not
     except Exception as error:
         raise PolicyError(f"the policy raised {type(error).__name__}: {error}") from error
     finally:

@@ -32,7 +32,7 @@ class Segments:
     stream: Array  # one env's identity, never used again
     start: Array  # the index in its stream of the first step
     length: Array
-    truncated: Array  # the episode was cut short after the last step
+    truncated: Array  # the episode is known to have been cut short after the last step
     next_observation: Array
 
     def __len__(self) -> int:

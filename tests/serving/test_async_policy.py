@@ -192,6 +192,20 @@ async def test_load_record_takes_only_a_checkpoint_that_fits(make_checkpoint, tm
     np.testing.assert_allclose(result.parameters, second.policy.forward(np.ones((1, 3)), None)[0])
 
 
+def test_a_server_outlives_a_loop_that_ended_with_a_caller_waiting():
+    server = AsyncPolicy(Mirror(), max_wait=0.1)
+    server.increment_agents(2)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(server.action([0, 0]), 0.001))
+    assert asyncio.run(server.action([0, 50])).action == 1
+
+
+async def test_concurrent_updates_take_effect_in_order():
+    server = AsyncPolicy(Mirror())
+    await asyncio.gather(*(server.update(PolicyState({"gain": [v]}, v)) for v in range(20)))
+    assert (await server.state()).version == 19
+
+
 async def test_the_queue_is_bounded(monkeypatch):
     monkeypatch.setattr(async_policy, "MAX_WAITING_REQUESTS", 5)
     server = AsyncPolicy(Mirror())
