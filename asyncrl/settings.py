@@ -129,8 +129,8 @@ class Wishes:
             return self.processes
         if source.is_async:
             return 0
-        spare_cores = min(max(cores() - 1, 1), MAX_DEFAULT_PROCESSES)
-        return min(spare_cores, self.actors or 1) if source.vector_size else spare_cores
+        most = min(cores(), MAX_DEFAULT_PROCESSES)  # the learner's core too, at a lower priority
+        return min(most, self.actors or 1) if source.vector_size else most
 
 
 def require_actors(actors: int) -> None:

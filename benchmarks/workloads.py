@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from benchmarks.envs import MEAN_LATENCY
 from benchmarks.job import Job
-from benchmarks.libraries import ASYNCRL, ASYNCRL_DEFAULT, SAMPLE_FACTORY, SB3, Library
+from benchmarks.libraries import ASYNCRL, ASYNCRL_GUEST, SAMPLE_FACTORY, SB3, Library
 from benchmarks.measures import Lateness, Measure, Throughput, TimeToScore, UntilReturn
 from benchmarks.scoring import TASKS
 
@@ -37,18 +37,15 @@ def same_work(job: Job, workers: int = 1) -> dict[Library, Job]:
     return {ASYNCRL: job, SB3: peer(job), SAMPLE_FACTORY: peer(job, workers)}
 
 
-def both_placements(job: Job) -> dict[Library, Job]:
-    """With an actor process on each of two cores, and with `processes` left at its default."""
-    return {ASYNCRL: replace(job, processes=2), ASYNCRL_DEFAULT: job}
-
-
 def derived(job: Job) -> Job:
     """Leave asyncrl to derive the rollout and batch from the env count."""
     return replace(job, rollout_length=None, batch_size=None)
 
 
-FAST_64 = Job(envs=64, rollout_length=32, batch_size=2048, minibatch_size=512, epochs=1)
-SLOW_256 = replace(FAST_64, envs=256, slow=True)
+FAST_64 = Job(
+    envs=64, processes=2, rollout_length=32, batch_size=2048, minibatch_size=512, epochs=1
+)
+SLOW_256 = replace(FAST_64, envs=256, slow=True, processes=None)
 SLOW_1024 = replace(SLOW_256, envs=1024, rollout_length=8, batch_size=8192)
 
 # rl-baselines3-zoo's tuned PPO for CartPole-v1.
@@ -83,7 +80,7 @@ WORKLOADS = (
         "W1",
         "64 envs, 1 epoch",
         Throughput(),
-        same_work(FAST_64) | both_placements(FAST_64),
+        same_work(FAST_64),
         "2.4x SB3, 2x any peer",
     ),
     Workload(
@@ -112,7 +109,8 @@ WORKLOADS = (
         "W3b",
         "1,024 slow envs",
         Throughput(seconds=15),
-        same_work(SLOW_1024, workers=32) | both_placements(derived(SLOW_1024)),
+        same_work(SLOW_1024, workers=32)
+        | {ASYNCRL: replace(derived(SLOW_1024), processes=2), ASYNCRL_GUEST: derived(SLOW_1024)},
         "85% of the ceiling",
     ),
     Workload(

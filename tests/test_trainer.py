@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import time
 from dataclasses import asdict
 from functools import partial
 
@@ -167,6 +168,16 @@ async def test_a_run_can_be_stopped_before_its_task_has_started():
         assert balances(await training)
         stats = await trainer.run(steps=1e3)
     assert json.loads(json.dumps(asdict(stats)))["trained_steps"] >= 1000
+
+
+async def test_a_run_ends_after_the_update_that_is_under_way():
+    class Ponderous(PPO):
+        def update(self, network, batch):
+            time.sleep(1)
+            return {}
+
+    async with Trainer(Counter, Ponderous(batch_size=64)) as trainer:
+        assert (await trainer.run(seconds=0.5)).updates <= 1
 
 
 async def test_two_trainers_share_a_loop():

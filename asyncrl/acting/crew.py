@@ -30,9 +30,9 @@ from asyncrl.tasks import natively, race, task_group
 from asyncrl.wire.connection import Connection
 
 # Rows released per turn of the loop. On the application's loop, its own work comes first.
-GUEST_ROWS_PER_TURN = 96
+GUEST_ROWS_PER_TURN = 32
 OWN_ROWS_PER_TURN = 1024
-NICENESS = 5  # of actor processes: on a shared core, the learner and the application go first
+NICENESS = 10  # of actor processes: on a shared core, the learner and the application go first
 ACTORS_PER_TURN = 4  # hired or dismissed; each builds or closes envs
 
 

@@ -86,7 +86,7 @@ class Fleet:
             model=settings.model,
             device=settings.device,
             seed=settings.seed % (1 << 63),
-            cores=cores() - max(settings.processes, 1),
+            cores=max(cores() - max(settings.processes, 1), cores() // 2),
             address="tcp://127.0.0.1:*" if settings.transport == "tcp" else f"ipc://{folder}/data",
             token=token,
         )

@@ -169,7 +169,7 @@ def _spawn(descriptor: int, folder: str, env_call_limit: float) -> subprocess.Po
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor],
         env={**_ONE_THREAD, **_KEEP_MEMORY, **os.environ, "PYTHONPATH": import_path},
-        start_new_session=True,  # Ctrl-C is for the parent, which then stops its children in order
+        process_group=0,  # Ctrl-C is for the parent, which then stops its children in order
     )
 
 

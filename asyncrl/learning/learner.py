@@ -25,6 +25,8 @@ from asyncrl.wire.weights import PolicyState
 # Actors may fill the batch that is taken next and one more, which they collect while that one is
 # trained on. Any further lead would only make their data staler.
 CREDIT_IN_BATCHES = 2
+# A call from the parent, such as `stop`, takes a few turns of the loop to arrive.
+TURNS_PER_UPDATE = 6
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class LearnerConfig:
     model: Model
     device: str
     seed: int
-    cores: int  # that the actors leave free
+    cores: int  # that it may use
     address: str
     token: bytes  # only peers whose identity starts with this are heard
 
@@ -83,7 +85,8 @@ class Learner:
             if self._queue.steps >= self._plan.batch_size:
                 self._update()
                 self._exchange()
-                await asyncio.sleep(0)
+                for _ in range(TURNS_PER_UPDATE):
+                    await asyncio.sleep(0)
             else:
                 self._changed.clear()
                 await self._changed.wait()
