@@ -117,7 +117,12 @@ WORKLOADS = (
         "W3b-score",
         "1,024 slow envs, time to 475",
         TimeToScore(cap=60),
-        {ASYNCRL: Job(envs=1024, slow=True), SB3: SB3_SLOW, SAMPLE_FACTORY: SAMPLE_FACTORY_SLOW},
+        {
+            ASYNCRL: Job(envs=1024, slow=True, processes=2),
+            SB3: SB3_SLOW,
+            SAMPLE_FACTORY: SAMPLE_FACTORY_SLOW,
+            ASYNCRL_GUEST: Job(envs=1024, slow=True),
+        },
         "3x any peer",
     ),
     Workload(
