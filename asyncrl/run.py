@@ -1,13 +1,15 @@
-"""One call of `Trainer.run`: its limits, and how it ends."""
+"""Calls of `Trainer.run`: their limits, how each ends, and which is the current one."""
 
 import asyncio
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import anyio
 
 from asyncrl.cluster.fleet import REPORT_SECONDS, Fleet
-from asyncrl.errors import require_int, require_number
+from asyncrl.errors import UsageError, require_int, require_number
 from asyncrl.learning.learner import Learner
 from asyncrl.models.checkpoint import LATEST, Checkpoint, write_atomically
 from asyncrl.reporting.stats import Stats
@@ -112,3 +114,57 @@ class Run:
                 self._solution = data
                 return None
             due = stats.trained_steps + TRAINING_PER_EVALUATION * sum(result.lengths)
+
+
+class Runs:
+    """Knows which run `stop` and `watch` mean."""
+
+    def __init__(self) -> None:
+        self.current: Run | None = None
+        self._latest: Run | None = None  # requested, whether or not its task has started
+        self._requester: object = None  # the task that left that run to another, until it watches
+        self._next: asyncio.Future[Run | None] | None = None
+        self._closed = False
+
+    def request(self, run: Run) -> Run:
+        self._latest, self._requester = run, asyncio.current_task()
+        return run
+
+    @contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        if self._requester is asyncio.current_task():
+            self._requester = None
+        if self.current is not None:
+            raise UsageError("this trainer is already running; await that run, or stop it")
+        self.current = run
+        self._announce(run)
+        try:
+            yield
+        finally:
+            self.current = None
+            run.ended.set()
+
+    def stop(self) -> None:
+        for run in (self.current, self._latest):
+            if run is not None:
+                run.stopping.set()
+
+    async def to_watch(self) -> Run | None:
+        """This run, or else the next; None if the trainer closes first."""
+        if self._requester is asyncio.current_task():
+            self._requester = None
+            if self.current is None and self._latest is not None and self._latest.ended.is_set():
+                return self._latest  # it ended before the task that started it came to watch
+        if self.current is not None or self._closed:
+            return self.current
+        self._next = self._next or asyncio.get_running_loop().create_future()
+        return await asyncio.shield(self._next)
+
+    def close(self) -> None:
+        self._closed = True
+        self._announce(None)
+
+    def _announce(self, run: Run | None) -> None:
+        if self._next is not None:
+            self._next.set_result(run)
+            self._next = None

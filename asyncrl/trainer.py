@@ -19,7 +19,7 @@ from asyncrl.errors import UsageError, require_number
 from asyncrl.models.checkpoint import PathLike, write_atomically
 from asyncrl.models.config import Model
 from asyncrl.reporting.stats import Stats
-from asyncrl.run import Run
+from asyncrl.run import Run, Runs
 from asyncrl.run_folder import claimed
 from asyncrl.serving.async_policy import AsyncPolicy
 from asyncrl.settings import Limits, Settings, Transport, Wishes, require_actors
@@ -63,10 +63,7 @@ class Trainer:
         )
         self._supervisor: Supervisor | None = None
         self._opened: Fleet | None = None
-        self._run: Run | None = None
-        self._requested: Run | None = None  # by the latest call of `run`
-        self._requester: object = None  # the task that left that run to another, until it watches
-        self._watchers: set[asyncio.Future[Run | None]] = set()  # of the next run
+        self._runs = Runs()
         self._closed = False
 
     async def __aenter__(self) -> Self:
@@ -84,9 +81,9 @@ class Trainer:
     ) -> None:
         assert self._supervisor is not None
         self._closed = True
-        self._wake_watchers(None)
+        self._runs.close()
         try:
-            if (run := self._run) is not None:  # it ends in order, with its checkpoint
+            if (run := self._runs.current) is not None:  # it ends in order, with its checkpoint
                 run.cancel()
                 await self._supervisor.run(run.ended.wait, on_cancel=run.cancel)
         finally:
@@ -118,15 +115,11 @@ class Trainer:
         mean over 100 greedy episodes reaches it; that snapshot is then the trainer's policy.
         """
         # Not `async def`: `stop` and `watch` must know of this run before its task first runs.
-        run = self._requested = Run(steps, seconds, until_return)
-        self._requester = asyncio.current_task()
-        return self._execute(run)
+        return self._execute(self._runs.request(Run(steps, seconds, until_return)))
 
     def stop(self) -> None:
         """Make the current run return, if there is one."""
-        for run in (self._run, self._requested):
-            if run is not None:
-                run.stopping.set()
+        self._runs.stop()
 
     async def scale(self, actors: int) -> None:
         """Change the number of actors, at any time. No completed step is lost."""
@@ -136,12 +129,7 @@ class Trainer:
     async def watch(self, interval: float = 0.5) -> AsyncIterator[Stats]:
         """Statistics every `interval` seconds of this run, or else of the next, and at its end."""
         require_number("interval", interval, above=0)
-        run = self._run
-        if self._requester is asyncio.current_task():  # that run may have ended already
-            self._requester = None
-            if run is None and self._requested is not None and self._requested.ended.is_set():
-                run = self._requested
-        if (run := run or await self._next_run()) is None:
+        if (run := await self._runs.to_watch()) is None:
             return
         while True:
             await race(run.ended.wait, partial(anyio.sleep, interval))
@@ -176,24 +164,8 @@ class Trainer:
         await self._open_supervisor.run(save)
 
     async def _execute(self, run: Run) -> Stats:
-        async def execute() -> Stats:
-            try:
-                return await run.execute(self._fleet)
-            finally:
-                self._run = None
-                run.ended.set()
-
-        if self._requester is asyncio.current_task():
-            self._requester = None
-        try:
-            supervisor = self._open_supervisor
-            if self._run is not None:
-                raise UsageError("this trainer is already running; await that run, or stop it")
-            self._run = run
-            self._wake_watchers(run)
-            return await supervisor.run(execute, on_cancel=run.cancel)
-        finally:
-            run.ended.set()
+        with self._runs.running(run):
+            return await self._open_supervisor.run(partial(run.execute, self._fleet), run.cancel)
 
     @asynccontextmanager
     async def _lifetime(self) -> AsyncIterator[None]:
@@ -214,18 +186,3 @@ class Trainer:
         if self._supervisor is None or self._opened is None or self._closed:
             raise UsageError("the trainer is not open; call this inside its `async with` block")
         return self._supervisor
-
-    async def _next_run(self) -> Run | None:
-        if self._closed:
-            return None
-        watcher: asyncio.Future[Run | None] = asyncio.get_running_loop().create_future()
-        self._watchers.add(watcher)
-        try:
-            return await watcher
-        finally:
-            self._watchers.discard(watcher)
-
-    def _wake_watchers(self, run: Run | None) -> None:
-        for watcher in self._watchers:
-            if not watcher.done():
-                watcher.set_result(run)

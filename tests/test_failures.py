@@ -68,6 +68,16 @@ async def test_an_env_fault_names_the_env_and_keeps_the_policy(
     assert not left()
 
 
+async def test_a_fault_in_a_runs_last_step_is_still_raised():
+    async def stop_the_run():
+        trainer.stop()
+        await asyncio.sleep(0.2)
+
+    async with Trainer(lambda: Slow(Faulty(explode, at=1), stop_the_run), actors=1) as trainer:
+        with pytest.raises(EnvError, match="the simulator broke"):
+            await trainer.run()
+
+
 class NanAtReset(Counter):
     def reset(self, **arguments):
         return np.full(3, np.nan), {}

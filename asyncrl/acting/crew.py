@@ -98,9 +98,13 @@ class Crew:
 
     async def wait_for_fault(self) -> NoReturn:
         """Raise the error that stops this crew, once there is one."""
-        await self._failed.wait()
-        assert self._fault is not None
-        raise self._fault
+        while True:
+            await self._failed.wait()
+            await self.raise_fault()
+
+    async def raise_fault(self) -> None:
+        if self._fault is not None:
+            raise self._fault
 
     async def scale(self, actors: int) -> None:
         """Return when the new actors' envs are built, or the leavers' envs closed."""

@@ -160,6 +160,8 @@ class Fleet:
             await gather(partial(pause_crew, index, False) for index in range(len(self._crews)))
         if failures:
             raise failures[0]
+        for crew in self._crews:  # a last step may have failed after the run had met its limit
+            await crew.call(Crew.raise_fault)
 
     def kill(self, cause: str) -> None:
         for service in (self.learner, *self._crews):
