@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from contextlib import suppress
+from itertools import compress
 from typing import NoReturn
 
 import numpy as np
@@ -41,6 +41,7 @@ class Dispatcher:
         self._create_future = asyncio.get_running_loop().create_future
         self._slots: list[int] = []  # of the actors that are waiting, oldest first
         self._requests: list[Request] = []
+        self._withdrawn = 0  # since those lists were last purged
         self._rows: Array = np.zeros((0, width), int)  # of each slot
         self._wakeup: asyncio.Future[None] | None = None
         self.running = False
@@ -62,10 +63,11 @@ class Dispatcher:
 
     def withdraw(self, request: Request) -> None:
         """Answer a waiting actor with None, so that it leaves."""
-        with suppress(ValueError):  # it may be in the batch that is running
-            index = self._requests.index(request)
-            del self._slots[index], self._requests[index]
         request.set_result(None)
+        self._withdrawn += 1
+        if 2 * self._withdrawn > len(self._requests):  # so that each departure costs a constant
+            self._slots, self._requests = _unanswered(self._slots, self._requests)
+            self._withdrawn = 0
 
     def wake(self) -> None:
         wakeup, self._wakeup = self._wakeup, None
@@ -96,6 +98,12 @@ class Dispatcher:
         turn = slice(self._actors_per_turn)
         slots, requests = self._slots[turn], self._requests[turn]
         del self._slots[turn], self._requests[turn]
+        if self._withdrawn:
+            slots, requests = _unanswered(slots, requests)
+            if not self._requests:
+                self._withdrawn = 0
+            if not slots:
+                return
         rows = self.rows(slots)
         observations = self._collector.board.observation.take(rows, 0)
         result = await self._runner.run(observations, 1.0, None)
@@ -113,3 +121,8 @@ class Dispatcher:
         for request, own in zip(requests, actions, strict=True):
             if not request.done():
                 request.set_result(own)
+
+
+def _unanswered(slots: list[int], requests: list[Request]) -> tuple[list[int], list[Request]]:
+    keep = [not request.done() for request in requests]
+    return list(compress(slots, keep)), list(compress(requests, keep))
