@@ -19,7 +19,7 @@ from asyncrl.envs.registry import export_registry
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ProcessError
 from asyncrl.learning.learner import Learner, LearnerConfig
-from asyncrl.models.checkpoint import Checkpoint
+from asyncrl.models.checkpoint import ACTING, Checkpoint
 from asyncrl.models.policy import Policy
 from asyncrl.reporting.stats import Ledger
 from asyncrl.settings import Settings, cores
@@ -174,7 +174,7 @@ class Fleet:
             return await self.learner.call(Learner.checkpoint)
         except ProcessError:
             policy, version = self.snapshot()
-            tensors = {f"policy.{name}": weight for name, weight in policy.weights.items()}
+            tensors = {ACTING + name: weight for name, weight in policy.weights.items()}
             about = {"env_id": self.source.id}
             return Checkpoint(self.source.spaces, policy.model, tensors, version, about).to_bytes()
 

@@ -40,10 +40,10 @@ class Board:
         self.space = space
         self._shape = shape_of(space)
         self._dtype = np.dtype(str(space.dtype))  # numpy's own instance, which a pickled one isn't
-        self.observation: Array = np.zeros((rows, *self._shape), self._dtype)  # to act on next
+        self.observation: Array = np.zeros((0, *self._shape), self._dtype)  # to act on next
         self.final: Array = np.zeros_like(self.observation)  # ended the last episode
-        self.reward: Array = np.zeros(rows)
-        self.outcome: Array = np.zeros(rows, np.uint8)
+        self.reward: Array = np.zeros(0)
+        self.outcome: Array = np.zeros(0, np.uint8)
         self.grow(rows)
 
     def grow(self, rows: int) -> None:

@@ -12,7 +12,7 @@ from typing import Self
 from asyncrl.algorithms.base import Algorithm
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import LearnerError
-from asyncrl.models.checkpoint import Checkpoint
+from asyncrl.models.checkpoint import Checkpoint, acting_weights
 from asyncrl.models.config import Model
 from asyncrl.reporting.stats import LearnerReport
 from asyncrl.tasks import task_group
@@ -152,4 +152,4 @@ class Learner:
 
     def _publish(self) -> None:
         self._version += 1
-        self._hub.publish(PolicyState(self._trainee.acting_weights, self._version))
+        self._hub.publish(PolicyState(acting_weights(self._trainee.tensors), self._version))

@@ -29,11 +29,6 @@ class Trainee:
         self.tensors = self._snapshot()  # as of the last good update
         self.metrics: dict[str, float] = {}
 
-    @property
-    def acting_weights(self) -> dict[str, Array]:
-        prefix = "policy."
-        return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
-
     def update(self, segments: Segments) -> None:
         """Learn from the segments. If that fails, the network is as it was before."""
         name = type(self._algorithm).__name__

@@ -20,6 +20,7 @@ from asyncrl.models.policy import Policy
 
 FORMAT_VERSION = 1
 LATEST = "latest.safetensors"  # in a run folder
+ACTING = "policy."
 
 PathLike = str | os.PathLike[str]
 
@@ -28,13 +29,13 @@ PathLike = str | os.PathLike[str]
 class Checkpoint:
     spaces: Spaces
     model: Model
-    tensors: Mapping[str, Array]  # those that act are named "policy.*"
+    tensors: Mapping[str, Array]  # the names of those that act start with ACTING
     version: int  # of the policy
     about: Mapping[str, Any]  # the env's id, the algorithm and the counters
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.spaces, self.model, _under("policy.", self.tensors))
+        return Policy(self.spaces, self.model, acting_weights(self.tensors))
 
     def to_bytes(self) -> bytes:
         tensors = {f"network.{name}": tensor for name, tensor in self.tensors.items()}
@@ -87,6 +88,11 @@ class Checkpoint:
             return cls.from_bytes(file.read_bytes(), str(file))
         except OSError as error:
             raise CheckpointError(f"can't read the checkpoint {file}: {error.strerror}") from error
+
+
+def acting_weights(tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """The part of a network's tensors that a `Policy` takes."""
+    return _under(ACTING, tensors)
 
 
 def load(path: PathLike) -> Policy:
