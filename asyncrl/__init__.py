@@ -1,7 +1,15 @@
 """An asyncio-native actor/learner runtime for reinforcement learning."""
 
+from typing import TYPE_CHECKING
+
 from asyncrl.acting.evaluation import Evaluation
+from asyncrl.agents import BaseAgent, PPOAgent
+from asyncrl.algorithms.base import Plan
+from asyncrl.algorithms.impala import IMPALA
 from asyncrl.algorithms.ppo import PPO
+from asyncrl.algorithms.returns import vtrace
+from asyncrl.algorithms.schedule import Schedule
+from asyncrl.envs.pool import Pool
 from asyncrl.envs.threads import threaded
 from asyncrl.errors import (
     AsyncRLError,
@@ -14,32 +22,56 @@ from asyncrl.errors import (
     SettingsError,
     UsageError,
 )
+from asyncrl.models.batch import Batch
 from asyncrl.models.checkpoint import load
 from asyncrl.models.config import Model
+from asyncrl.models.samplers import Sampler
+from asyncrl.options import Limits, Logging
 from asyncrl.reporting.stats import Stats
 from asyncrl.serving.async_policy import AsyncPolicy
-from asyncrl.settings import Limits
 from asyncrl.trainer import Trainer
 from asyncrl.wire.weights import PolicyState
 
+if TYPE_CHECKING:
+    from asyncrl.models.actor_critic import ActorCritic
+
 __all__ = [
+    "IMPALA",
     "PPO",
+    "ActorCritic",
     "AsyncPolicy",
     "AsyncRLError",
+    "BaseAgent",
+    "Batch",
     "CheckpointError",
     "EnvError",
     "Evaluation",
     "LearnerError",
     "Limits",
+    "Logging",
     "Model",
     "ObservationError",
+    "PPOAgent",
+    "Plan",
     "PolicyError",
     "PolicyState",
+    "Pool",
     "ProcessError",
+    "Sampler",
+    "Schedule",
     "SettingsError",
     "Stats",
     "Trainer",
     "UsageError",
     "load",
     "threaded",
+    "vtrace",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "ActorCritic":  # on demand, because it imports torch
+        from asyncrl.models.actor_critic import ActorCritic
+
+        return ActorCritic
+    raise AttributeError(f"module 'asyncrl' has no attribute {name!r}")

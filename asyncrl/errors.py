@@ -1,5 +1,6 @@
 """Every error that asyncrl raises on purpose."""
 
+import importlib
 import math
 from numbers import Integral, Real
 
@@ -65,3 +66,25 @@ def require_number(
     if not low <= float(value) <= high:
         bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise SettingsError(f"{name} must be {bounds}, not {value!r}")
+
+
+def require_instance(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise SettingsError(f"{name} must be an asyncrl.{kind.__name__}, not {value!r:.80}")
+
+
+def require_one_of(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if not any(type(value) is type(option) and value == option for option in allowed):
+        *first, last = map(repr, allowed)
+        raise SettingsError(f"{name} must be {', '.join(first)} or {last}, not {value!r:.80}")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Import the modules, or say which extra brings them."""
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise SettingsError(
+                f'{error.name} is not installed; run: pip install "asyncrl[{extra}]"'
+            ) from None

@@ -5,15 +5,17 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
 
-from asyncrl.cluster.fleet import REPORT_SECONDS, Fleet
+from asyncrl.cluster.fleet import Fleet
 from asyncrl.errors import UsageError, require_int, require_number
 from asyncrl.learning.learner import Learner
-from asyncrl.models.checkpoint import LATEST, Checkpoint, write_atomically
+from asyncrl.models.checkpoint import Checkpoint
+from asyncrl.monitor import Monitor, Score
 from asyncrl.reporting.stats import Stats
-from asyncrl.tasks import off_loop, race, task_group
+from asyncrl.tasks import race, task_group
 
 SCREENING_EPISODES = 10
 CONFIRMING_EPISODES = 100
@@ -29,7 +31,7 @@ class Run:
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     cancelled: asyncio.Event = field(default_factory=asyncio.Event)
     final: Stats | None = None
-    _solution: bytes | None = None  # the checkpoint that reached `until_return`
+    _solution: Checkpoint | None = None  # that reached `until_return`
 
     def __post_init__(self) -> None:
         if isinstance(self.steps, float) and self.steps.is_integer():  # as in steps=1e6
@@ -45,22 +47,26 @@ class Run:
         self.stopping.set()
         self.cancelled.set()
 
-    async def execute(self, fleet: Fleet) -> Stats:
+    async def execute(self, monitor: Monitor) -> Stats:
         """Train to the first limit. However that ends, pause the fleet and write a checkpoint."""
+        fleet = monitor.fleet
+        if self.seconds is not None and fleet.settings.reproducible:
+            raise UsageError("a reproducible run can't have a time limit; give it steps instead")
+        total = self.steps and fleet.ledger.trained_steps + self.steps
+        monitor.begin({"steps": total, "seconds": self.seconds, "until_return": self.until_return})
         fleet.ledger.start_run()
         errors: list[Exception] = []
         async with task_group() as group:
             group.start_soon(self._bound_cancellation, fleet)
-            for phase in (self._train, self._pause, self._save):
+            for phase in (self._train, self._pause, Monitor.save, Monitor.report):
                 # A run that fails before learning anything shouldn't use up its folder.
-                if phase == self._save and errors and not fleet.ledger.stats().updates:
+                if phase is Monitor.save and errors and not fleet.ledger.stats().updates:
                     break
                 try:
-                    await phase(fleet)
+                    await phase(monitor)
                 except Exception as error:
                     errors.append(error)
             group.cancel_scope.cancel()
-        fleet.ledger.end_run()
         self.final = fleet.ledger.stats()
         if errors:
             for later in errors[1:]:
@@ -75,45 +81,60 @@ class Run:
         await anyio.sleep(limits.grace + limits.unresponsive)
         fleet.kill(f"was killed: a cancelled run had not ended after {limits.unresponsive:g} s")
 
-    async def _train(self, fleet: Fleet) -> None:
+    async def _train(self, monitor: Monitor) -> None:
         await race(
             self.stopping.wait,
-            lambda: fleet.learner.call(Learner.train, self.steps),
-            fleet.act,
+            lambda: self._learn(monitor),
+            monitor.fleet.act,
+            monitor.follow,
             lambda: anyio.sleep(self.seconds or math.inf),
-            lambda: self._reach_target(fleet),
         )
 
-    async def _pause(self, fleet: Fleet) -> None:
-        await fleet.pause(restore=self._solution)
-        fleet.ledger.solved = self._solution is not None
+    async def _pause(self, monitor: Monitor) -> None:
+        ledger = monitor.fleet.ledger
+        try:
+            await monitor.fleet.pause(restore=self._solution)
+            ledger.solved = self._solution is not None
+        finally:
+            ledger.end_run()
 
-    async def _save(self, fleet: Fleet) -> None:
-        if (run_dir := fleet.settings.run_dir) is not None:
-            await off_loop(write_atomically, run_dir / LATEST, await fleet.checkpoint())
+    async def _learn(self, monitor: Monitor) -> None:
+        """Train for `steps`, or until a snapshot reaches `until_return`."""
+        fleet, ledger = monitor.fleet, monitor.fleet.ledger
 
-    async def _reach_target(self, fleet: Fleet) -> None:
-        """Evaluate snapshots beside training, and return when one reaches `until_return`."""
+        async def train(steps: int | None) -> None:
+            await fleet.learner.call(Learner.train, steps)
+
+        async def evaluate_beside() -> None:
+            while (due := await self._try_snapshot(monitor)) is not None:
+                await fleet.wait_until_trained(due)
+
         if self.until_return is None:
-            return await anyio.sleep_forever()
-        due = 0
-        while True:
-            while (stats := fleet.ledger.stats()).trained_steps < due:
-                await anyio.sleep(REPORT_SECONDS)
-            data = await fleet.checkpoint()
-            checkpoint = await off_loop(Checkpoint.from_bytes, data)
-            likely = stats.mean_return is not None and stats.mean_return >= self.until_return
-            # Async episodes that all run at once take about as long as a screening would.
-            at_once = fleet.source.is_async and stats.actors >= CONFIRMING_EPISODES
-            stages = ([] if likely or at_once else [SCREENING_EPISODES]) + [CONFIRMING_EPISODES]
-            for episodes in stages:
-                result = await fleet.evaluate((checkpoint.policy, checkpoint.version), episodes)
-                if result.mean_return < self.until_return:
-                    break
-            else:
-                self._solution = data
-                return None
-            due = stats.trained_steps + TRAINING_PER_EVALUATION * sum(result.lengths)
+            await train(self.steps)
+        elif not fleet.settings.reproducible:
+            await race(partial(train, self.steps), evaluate_beside)
+        else:  # in turns, so that timing doesn't choose the snapshots
+            end = ledger.trained_steps + (self.steps or math.inf)
+            while (due := await self._try_snapshot(monitor)) and ledger.trained_steps < end:
+                await train(int(min(due, end)) - ledger.trained_steps)
+                await fleet.note_learner()
+
+    async def _try_snapshot(self, monitor: Monitor) -> int | None:
+        """None if the policy reaches `until_return`; else the trained steps to try again at."""
+        assert self.until_return is not None
+        fleet, stats = monitor.fleet, monitor.fleet.ledger.stats()
+        checkpoint = await fleet.checkpoint()
+        likely = stats.mean_return is not None and stats.mean_return >= self.until_return
+        # Async episodes that all run at once take about as long as a screening would.
+        at_once = fleet.source.is_async and stats.actors >= CONFIRMING_EPISODES
+        stages = [SCREENING_EPISODES, CONFIRMING_EPISODES]
+        for episodes in stages[(likely or at_once) and not fleet.settings.reproducible :]:
+            result = await fleet.evaluate((checkpoint.policy, checkpoint.version), episodes)
+            if result.mean_return < self.until_return:
+                return stats.trained_steps + TRAINING_PER_EVALUATION * sum(result.lengths)
+        self._solution = checkpoint
+        await monitor.offer(checkpoint, Score(True, result.mean_return))
+        return None
 
 
 class Runs:

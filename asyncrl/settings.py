@@ -1,35 +1,27 @@
 """A trainer's settings: what the user gave, checked, and the rest derived."""
 
 import math
-import os
 import re
 import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from asyncrl.algorithms.base import Algorithm
+from asyncrl.algorithms.catalog import algorithm_from, describe_algorithm
+from asyncrl.algorithms.ppo import PPO
+from asyncrl.envs.pool import Pool
 from asyncrl.envs.source import EnvSource
-from asyncrl.errors import SettingsError, require_int, require_number
+from asyncrl.errors import SettingsError, require_instance, require_int, require_one_of
+from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.models.config import Model
+from asyncrl.options import Limits, Logging
 
 DEFAULT_ENVS = 64
 MAX_DEFAULT_PROCESSES = 8
 MAX_ACTORS = 1_000_000
 
 Transport = Literal["ipc", "tcp"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """How long a trainer waits, in seconds."""
-
-    grace: float = 2.0  # for a step in flight, when its actor leaves or a run ends
-    unresponsive: float = 60.0  # for one env call in an actor process, and for a cancelled run
-
-    def __post_init__(self) -> None:
-        require_number("grace", self.grace, 0)
-        require_number("unresponsive", self.unresponsive, above=0)
 
 
 @dataclass(frozen=True)
@@ -46,13 +38,31 @@ class Settings:
     device: str
     seed: int
     run_dir: Path | None
+    reproducible: bool
     transport: Transport
     limits: Limits
+    logging: Logging
     rollout_length: int = 0
     batch_size: int = 0
 
+    @property
+    def learner_cores(self) -> int:
+        cores = self.limits.cores
+        return max(cores - max(self.processes, 1), cores // 2, 1)
+
+    def describe(self) -> dict[str, Any]:
+        """As plain data, laid out like a configuration file."""
+        names = ("actors", "envs_per_actor", "processes", "device", "seed", "reproducible")
+        return {
+            **{name: getattr(self, name) for name in ("env", *names, "transport")},
+            **describe_algorithm(self.algorithm),
+            "model": self.model.describe(),
+            "limits": dict(vars(self.limits)),
+            "logging": {k: v for k, v in vars(self.logging).items() if k != "callbacks"},
+        }
+
     def with_actors(self, actors: int) -> "Settings":
-        plan = self.algorithm.plan(max(actors * self.envs_per_actor, 1))
+        plan = self.algorithm.plan(max(actors * self.envs_per_actor, 1), self.model)
         return replace(
             self, actors=actors, rollout_length=plan.rollout_length, batch_size=plan.batch_size
         )
@@ -62,23 +72,24 @@ class Settings:
 class Wishes:
     """The settings as given, before the env has been seen. None leaves one to be derived."""
 
-    algorithm: Algorithm
-    model: Model
+    algorithm: Algorithm | None
+    model: Model | None
     actors: int | None
     envs_per_actor: int | None
     processes: int | None
     device: str
     seed: int | None
     run_dir: Path | None
+    reproducible: bool
     transport: Transport
     limits: Limits
+    logging: Logging
 
     def __post_init__(self) -> None:
-        if isinstance(self.algorithm, type) or not isinstance(self.algorithm, Algorithm):
+        if isinstance(self.algorithm, type) or not isinstance(self.algorithm, Algorithm | None):
             raise SettingsError(f"algorithm must be like asyncrl.PPO(), not {self.algorithm!r}")
-        for name, kind in (("model", Model), ("limits", Limits)):
-            if not isinstance(value := getattr(self, name), kind):
-                raise SettingsError(f"{name} must be an asyncrl.{kind.__name__}, not {value!r}")
+        require_instance("limits", self.limits, Limits)
+        require_instance("logging", self.logging, Logging)
         for name, minimum in (("envs_per_actor", 1), ("processes", 0), ("seed", 0)):
             if getattr(self, name) is not None:
                 require_int(name, getattr(self, name), minimum)
@@ -88,58 +99,80 @@ class Wishes:
             raise SettingsError(
                 f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {self.device!r}"
             )
-        if self.transport not in ("ipc", "tcp"):
-            raise SettingsError(f"transport must be 'ipc' or 'tcp', not {self.transport!r}")
+        require_one_of("transport", self.transport, ("ipc", "tcp"))
+        require_one_of("reproducible", self.reproducible, (True, False))
+        if (self.logging.tensorboard or self.logging.wandb) and self.run_dir is None:
+            raise SettingsError("TensorBoard and Weights & Biases need a run_dir to write to")
 
-    def settle(self, source: EnvSource) -> Settings:
-        processes = self._processes(source)
-        loops = max(processes, 1)
-        if source.vector_size or source.is_async:
-            width = source.vector_size or 1
-            if self.envs_per_actor not in (None, width):
-                kind = "a vector env" if source.vector_size else "async"
-                raise SettingsError(
-                    f"env {source.name} is {kind}, so envs_per_actor is {width}, "
-                    f"not {self.envs_per_actor}; raise actors to run more"
-                )
-            actors = loops if source.vector_size else DEFAULT_ENVS
-        elif self.actors is None and self.envs_per_actor is None:
-            actors = loops * math.ceil(8 / loops)
-            width = math.ceil(DEFAULT_ENVS / actors)
-        else:
-            actors, width = loops, self.envs_per_actor or 1
+    def settle(
+        self, source: EnvSource, pool: Pool | None, model: Model, start: Checkpoint | None
+    ) -> Settings:
+        if self.reproducible and (source.is_async or pool or (self.processes or 0) > 1):
+            raise SettingsError(
+                "reproducible=True needs synchronous envs, no Pool and at most one actor process, "
+                "because otherwise timing decides the order of steps"
+            )
+        processes = self._processes(source, pool)
+        actors, width = self._size(source, pool, loops=max(processes, 1))
+        if pool and source.builds(width) > len(pool):
+            raise SettingsError(f"envs_per_actor is {width}, but the pool has only {len(pool)}")
+        algorithm = self.algorithm
+        if algorithm is None:
+            algorithm = algorithm_from(start.about) if start and "algo" in start.about else PPO()
         settings = Settings(
             env=source.name,
             reward_threshold=source.reward_threshold,
-            algorithm=self.algorithm,
-            model=self.model,
+            algorithm=algorithm,
+            model=model,
             actors=0,
             envs_per_actor=int(width),
             processes=int(processes),
             device=self.device,
             seed=secrets.randbits(31) if self.seed is None else int(self.seed),
             run_dir=self.run_dir,
+            reproducible=self.reproducible,
             transport=self.transport,
             limits=self.limits,
+            logging=self.logging,
         )
         return settings.with_actors(actors if self.actors is None else int(self.actors))
 
-    def _processes(self, source: EnvSource) -> int:
+    def _size(self, source: EnvSource, pool: Pool | None, loops: int) -> tuple[int, int]:
+        """The default number of actors, and the rows of each."""
+        width = self.envs_per_actor or 1
+        if source.size or source.is_async:
+            width = source.size or 1
+            if self.envs_per_actor not in (None, width):
+                kind = "a vector env" if source.size else "async"
+                raise SettingsError(
+                    f"env {source.name} is {'multi-agent' if source.is_team else kind}, so "
+                    f"envs_per_actor is {width}, not {self.envs_per_actor}; raise actors instead"
+                )
+        if pool:
+            return len(pool) // source.builds(width), width
+        if source.is_team:
+            return loops * math.ceil(DEFAULT_ENVS / width / loops), width
+        if source.is_async and not source.size:
+            return DEFAULT_ENVS, width
+        if source.size or self.actors is not None or self.envs_per_actor is not None:
+            return loops, width
+        actors = loops * math.ceil(8 / loops)
+        return actors, math.ceil(DEFAULT_ENVS / actors)
+
+    def _processes(self, source: EnvSource, pool: Pool | None) -> int:
         if self.processes is not None:
             return self.processes
         if source.is_async:
             return 0
-        most = min(cores(), MAX_DEFAULT_PROCESSES)  # the learner's core too, at a lower priority
-        return min(most, self.actors or 1) if source.vector_size else most
+        if self.reproducible:
+            return 1
+        most = min(self.limits.cores, MAX_DEFAULT_PROCESSES)  # the learner's core too, niced
+        if pool:
+            return min(most, len(pool))
+        return min(most, self.actors or 1) if source.size and not source.is_team else most
 
 
 def require_actors(actors: int) -> None:
     require_int("actors", actors, 0)
     if actors > MAX_ACTORS:
         raise SettingsError(f"actors can be at most {MAX_ACTORS:,}, not {actors:,}")
-
-
-def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -2,32 +2,42 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
 from asyncrl.acting.evaluation import Evaluation
 from asyncrl.algorithms.base import Algorithm
-from asyncrl.algorithms.ppo import PPO
 from asyncrl.cluster.fleet import Fleet
-from asyncrl.envs.source import EnvLike, probe
+from asyncrl.envs.pool import Pool
+from asyncrl.envs.probe import probe
+from asyncrl.envs.source import EnvLike
 from asyncrl.errors import UsageError, require_number
-from asyncrl.models.checkpoint import PathLike, write_atomically
-from asyncrl.models.config import Model
+from asyncrl.files import PathLike
+from asyncrl.models.checkpoint import Place
+from asyncrl.models.config import Model, as_model
+from asyncrl.monitor import Monitor
+from asyncrl.options import Limits, Logging
+from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import Stats
+from asyncrl.resuming import Resume, starting_point
 from asyncrl.run import Run, Runs
-from asyncrl.run_folder import claimed
+from asyncrl.run_folder import RunFolder
 from asyncrl.serving.async_policy import AsyncPolicy
-from asyncrl.settings import Limits, Settings, Transport, Wishes, require_actors
+from asyncrl.settings import Settings, Transport, Wishes, require_actors
 from asyncrl.tasks import Supervisor, off_loop, race
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class Trainer:
-    """Trains a policy on `env`: a Gymnasium id, or a function that makes an env.
+    """Trains a policy on `env`: a Gymnasium id, a function that makes an env, or a `Pool`.
 
     Use it with `async with`. It owns every task, socket and process that it starts.
     docs/embedding.md gives the defaults of the keywords.
@@ -41,28 +51,35 @@ class Trainer:
         actors: int | None = None,
         envs_per_actor: int | None = None,
         processes: int | None = None,
-        model: Model | None = None,
+        model: "Model | nn.Module | None" = None,
         device: str = "auto",
         seed: int | None = None,
         run_dir: PathLike | None = None,
+        resume: Resume = False,
+        reproducible: bool = False,
         transport: Transport = "ipc",
         limits: Limits | None = None,
+        logging: Logging | None = None,
     ) -> None:
         self._env = env
+        self._resume = resume
+        self.metrics = Metrics()
         self._wishes = Wishes(
-            algorithm=PPO() if algorithm is None else algorithm,
-            model=Model() if model is None else model,
+            algorithm=algorithm,
+            model=None if model is None else as_model(model),
             actors=actors,
             envs_per_actor=envs_per_actor,
             processes=processes,
             device=str(device),
             seed=seed,
             run_dir=None if run_dir is None else Path(run_dir).expanduser().absolute(),
+            reproducible=reproducible,
             transport=transport,
             limits=Limits() if limits is None else limits,
+            logging=Logging() if logging is None else logging,
         )
         self._supervisor: Supervisor | None = None
-        self._opened: Fleet | None = None
+        self._opened: Monitor | None = None
         self._runs = Runs()
         self._closed = False
 
@@ -124,7 +141,13 @@ class Trainer:
     async def scale(self, actors: int) -> None:
         """Change the number of actors, at any time. No completed step is lost."""
         require_actors(actors)
+        if self._wishes.reproducible:
+            raise UsageError("a reproducible trainer can't be scaled; set its actors at the start")
         await asyncio.shield(self._open_supervisor.start(partial(self._fleet.scale, int(actors))))
+
+    async def configure_envs(self, **options: Any) -> None:
+        """Pass these to every env's resets from now on, with those of earlier calls."""
+        await self._open_supervisor.run(partial(self._fleet.configure, deepcopy(options)))
 
     async def watch(self, interval: float = 0.5) -> AsyncIterator[Stats]:
         """Statistics every `interval` seconds of this run, or else of the next, and at its end."""
@@ -150,33 +173,47 @@ class Trainer:
 
         async def evaluate() -> Evaluation:
             snapshot = self._fleet.snapshot()
-            source = None if env is None else await probe(env)
-            return await self._fleet.evaluate(snapshot, episodes, source, seed, deterministic)
+            other = None if env is None or env is self._env else (await probe(env), _pool(env))
+            return await self._fleet.evaluate(snapshot, episodes, other, seed, deterministic)
 
         return await self._open_supervisor.run(evaluate)
 
-    async def save(self, path: PathLike) -> None:
-        """Write a checkpoint, atomically. Training goes on meanwhile."""
+    async def save(self, path: Place) -> None:
+        """Write a checkpoint to a binary stream, or atomically to a file. Training goes on."""
 
         async def save() -> None:
-            await off_loop(write_atomically, path, await self._fleet.checkpoint())
+            await off_loop((await self._fleet.checkpoint()).write, path)
 
         await self._open_supervisor.run(save)
 
     async def _execute(self, run: Run) -> Stats:
         with self._runs.running(run):
-            return await self._open_supervisor.run(partial(run.execute, self._fleet), run.cancel)
+            return await self._open_supervisor.run(partial(run.execute, self._monitor), run.cancel)
 
     @asynccontextmanager
     async def _lifetime(self) -> AsyncIterator[None]:
-        source = await probe(self._env)
-        settings = self._wishes.settle(source)
-        with claimed(settings.run_dir):
-            async with Fleet.open(source, settings) as self._opened:
-                yield
+        wishes, pool = self._wishes, _pool(self._env)
+        async with AsyncExitStack() as stack:
+            folder = None
+            if wishes.run_dir is not None:
+                folder = stack.enter_context(RunFolder.claimed(wishes.run_dir))
+            start = await off_loop(starting_point, self._resume, folder, wishes.model)
+            model = wishes.model or (start.model if start else Model())
+            source = await probe(self._env, central=model.critic == "central")
+            if start is not None:
+                start.require_for(source.spaces, model)
+            settings = wishes.settle(source, pool, model, start)
+            fleet = Fleet(source, pool, settings, self.metrics, start)
+            await stack.enter_async_context(fleet.open())
+            self._opened = await stack.enter_async_context(Monitor.open(fleet, folder))
+            yield
 
     @property
     def _fleet(self) -> Fleet:
+        return self._monitor.fleet
+
+    @property
+    def _monitor(self) -> Monitor:
         if self._opened is None:
             raise UsageError("the trainer is not open; use `async with Trainer(...) as trainer`")
         return self._opened
@@ -186,3 +223,7 @@ class Trainer:
         if self._supervisor is None or self._opened is None or self._closed:
             raise UsageError("the trainer is not open; call this inside its `async with` block")
         return self._supervisor
+
+
+def _pool(env: EnvLike) -> Pool | None:
+    return env if isinstance(env, Pool) else None

@@ -10,8 +10,9 @@ import uvloop
 
 from asyncrl import Model
 from asyncrl.envs.spaces import Spaces
+from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.checkpoint import Checkpoint
-from asyncrl.models.network import ActorCritic
+from tests.batches import batch_of, pack
 
 torch.set_num_threads(1)
 
@@ -53,19 +54,17 @@ def leftovers(monkeypatch):
 def make_checkpoint():
     """A function from spaces to a network with random weights, and its checkpoint."""
 
-    def make(observation_space, action_space, model=None, seed=0):
+    def make(observation_space, action_space, model=None, seed=0, masked=False):
         torch.manual_seed(seed)
-        spaces, model = Spaces(observation_space, action_space), model or Model(hidden=(16, 8))
+        spaces = Spaces(observation_space, action_space, masked)
+        model = model or Model(hidden=(16, 8))
         network = ActorCritic(spaces, model, torch.device("cpu"))
         for parameter in network.parameters():
-            parameter.data.normal_(std=0.5)
+            parameter.data.normal_(std=min(0.5, 2 * parameter[0].numel() ** -0.5))
         observation_space.seed(seed)
-        network.policy.observe(torch.stack([_sample(observation_space) for _ in range(32)]))
+        rows = pack(network.policy.layout, [observation_space.sample() for _ in range(32)])
+        network.observe(batch_of(observation=rows))
         tensors = {name: tensor.numpy().copy() for name, tensor in network.state_dict().items()}
         return network, Checkpoint(spaces, model, tensors, seed, {})
 
     return make
-
-
-def _sample(space):
-    return torch.as_tensor(space.sample())

@@ -10,7 +10,7 @@ import gymnasium
 import pytest
 
 import asyncrl
-from asyncrl.models.checkpoint import write_atomically
+from asyncrl.files import write_atomically
 from tests.toys import start_python
 
 
@@ -64,14 +64,13 @@ def test_an_interrupt_saves_and_exits(tmp_path, number):
     assert process.returncode == 128 + number
     assert "The policy is in" in output
     assert "Traceback" not in errors
-    assert asyncrl.load(tmp_path / "run").weights["normalizer.count"] > 0
+    assert asyncrl.load(tmp_path / "run").weights["inputs.moments.0.count"] > 0
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("train CartPol-v1", "Did you mean: `CartPole`"),
-        ("train Blackjack-v1", "only Box and Discrete"),
         ("train CartPole-v1 --gamma 2", "gamma must be from 0 to 1"),
         ("train CartPole-v1 --steps 0", "steps must be"),
         ("train CartPole-v1 --actors 0", "actors must be"),

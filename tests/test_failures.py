@@ -9,6 +9,8 @@ import traceback
 import numpy as np
 import psutil
 import pytest
+import torch
+from gymnasium.spaces import Dict, Discrete, Text
 
 import asyncrl
 from asyncrl import (
@@ -45,9 +47,9 @@ def changed(position, value):
     [
         (explode, 0, " raised KeyError: 'the simulator broke'"),
         (explode, 1, " raised KeyError: 'the simulator broke'"),
-        (changed(0, np.array([0, np.nan, 0])), 1, ": an observation holds nan"),
+        (changed(0, np.array([0, np.nan, 0])), 1, ": observation holds nan"),
         (changed(1, float("inf")), 0, ": a reward is inf"),
-        (changed(0, np.zeros(1)), 0, r": an observation has shape \(1,\)"),
+        (changed(0, np.zeros(1)), 0, r": observation has shape \(1,\)"),
     ],
 )
 async def test_an_env_fault_names_the_env_and_keeps_the_policy(
@@ -64,7 +66,7 @@ async def test_an_env_fault_names_the_env_and_keeps_the_policy(
             assert "in explode" in "".join(traceback.format_exception(caught.value))
         assert len((await trainer.evaluate(2)).returns) == 2
     weights = asyncrl.load(tmp_path).weights
-    assert weights["normalizer.count"] == trainer.stats().trained_steps > 500
+    assert weights["inputs.moments.0.count"] == trainer.stats().trained_steps > 500
     assert not left()
 
 
@@ -83,6 +85,19 @@ class NanAtReset(Counter):
         return np.full(3, np.nan), {}
 
 
+class Wordy(Counter):
+    observation_space = Dict(mission=Text(10), place=Discrete(3))
+
+
+class OldSeeding(Counter):
+    def reset(self):
+        return np.zeros(3)
+
+
+class OldSpaces(Counter):
+    action_space = type("Discrete", (), {"__module__": "gym.spaces.discrete", "n": 2})()
+
+
 class OldReset(Counter):
     def reset(self, **arguments):
         return np.zeros(3)
@@ -92,21 +107,20 @@ class OldReset(Counter):
     ("env", "options", "error", "message"),
     [
         ("CartPol-v1", {}, EnvError, "CartPol-v1.*Did you mean: `CartPole`"),
-        (
-            "Blackjack-v1",
-            {},
-            EnvError,
-            "Blackjack-v1.*observation_space is Tuple.*Box and Discrete",
-        ),
+        (Wordy, {}, EnvError, r"Wordy.*observation_space\['mission'\] is Text.*FilterObservation"),
+        (OldSeeding, {}, EnvError, "OldSeeding: its reset takes no seed, as in the old gym"),
+        (OldSpaces, {}, EnvError, "OldSpaces: its action_space comes from the old gym.*shimmy"),
+        (Counter, {"model": Model(critic="central")}, EnvError, "needs a PettingZoo env"),
+        (Counter, {"model": torch.nn.Linear(5, 2)}, SettingsError, "encoder must map.*raised"),
         (explode, {}, EnvError, "env explode raised KeyError"),
         (lambda: None, {}, EnvError, "returned None, which has no observation_space"),
         (Counter(), {}, SettingsError, "a function that makes an env"),
-        (lambda env=Counter(): env, {}, EnvError, "already in use"),  # noqa: B008
-        (NanAtReset, {}, EnvError, "NanAtReset: an observation holds nan"),
+        (lambda env=Counter(): env, {}, EnvError, "already in use"),
+        (NanAtReset, {}, EnvError, "NanAtReset: observation holds nan"),
         (OldReset, {}, EnvError, r"OldReset.*must return \(observation, info\)"),
         (lambda: Slow(Counter(), cancelled_elsewhere), {}, EnvError, "Slow.*had been cancelled"),
         (lambda: Slow(Counter()), {"envs_per_actor": 2}, SettingsError, "Slow is async"),
-        (lambda lock=threading.Lock(): Counter(), {}, SettingsError, "lock.*processes=0"),  # noqa: B008
+        (lambda lock=threading.Lock(): Counter(), {}, SettingsError, "lock.*processes=0"),
         (Counter, {"device": "cuda:99"}, SettingsError, "torch sees"),
         (Counter, {"run_dir": __file__}, SettingsError, "as run_dir"),
     ],
@@ -157,7 +171,7 @@ async def test_an_update_that_diverges_is_undone(tmp_path):
         stats = trainer.stats()
     assert balances(stats)
     assert stats.drop_reasons == {"failed_update": 64}
-    assert asyncrl.load(tmp_path).weights["normalizer.count"] == stats.trained_steps > 500
+    assert asyncrl.load(tmp_path).weights["inputs.moments.0.count"] == stats.trained_steps > 500
 
 
 async def test_a_dead_actor_process_is_an_error(tmp_path, leftovers):
@@ -170,7 +184,7 @@ async def test_a_dead_actor_process_is_an_error(tmp_path, leftovers):
         with pytest.raises(ProcessError, match=r"\(env Faulty\) exited with status 7"):
             await trainer.run()
         assert balances(trainer.stats())
-    assert asyncrl.load(tmp_path).weights["normalizer.count"] > 7000
+    assert asyncrl.load(tmp_path).weights["inputs.moments.0.count"] > 7000
     assert not left()
 
 
@@ -184,7 +198,7 @@ async def test_a_dead_learner_is_an_error_and_its_last_weights_are_saved(tmp_pat
         with pytest.raises(ProcessError, match="learner process was killed by signal 9"):
             await training
         assert balances(trainer.stats())
-    assert asyncrl.load(tmp_path).weights["normalizer.count"] > 5 * 64
+    assert asyncrl.load(tmp_path).weights["inputs.moments.0.count"] > 5 * 64
     assert not left()
 
 
@@ -199,7 +213,7 @@ async def test_an_env_call_that_hangs_is_an_error_that_shows_where(tmp_path, lef
         with pytest.raises(ProcessError, match=r"(?s)Faulty.*step had blocked for 0.5 s.*in hang"):
             await trainer.run()
         assert balances(trainer.stats())
-    assert asyncrl.load(tmp_path).weights["normalizer.count"] > 500
+    assert asyncrl.load(tmp_path).weights["inputs.moments.0.count"] > 500
     assert not left()
 
 
@@ -223,7 +237,7 @@ async def test_a_run_can_be_cancelled_although_its_learner_is_frozen(tmp_path, l
         training.cancel()
         with pytest.raises(asyncio.CancelledError):
             await training
-    assert asyncrl.load(tmp_path).weights["normalizer.count"] > 5 * 64
+    assert asyncrl.load(tmp_path).weights["inputs.moments.0.count"] > 5 * 64
     assert not left()
 
 

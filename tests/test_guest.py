@@ -93,7 +93,7 @@ async def test_cancelling_a_run_and_then_its_cleanup_still_saves(leftovers, tmp_
     assert not left()
     assert census.built == census.closed
     assert trainer.stats().steps == census.steps
-    assert asyncrl.load(tmp_path).weights["normalizer.count"] == trainer.stats().trained_steps
+    assert asyncrl.load(tmp_path).weights["inputs.moments.0.count"] == trainer.stats().trained_steps
 
 
 async def test_it_can_be_closed_from_another_task_with_calls_under_way(leftovers, tmp_path):
@@ -108,7 +108,7 @@ async def test_it_can_be_closed_from_another_task_with_calls_under_way(leftovers
         await evaluating
     with pytest.raises(UsageError, match="not open"):
         await trainer.run()
-    assert asyncrl.load(tmp_path).weights["normalizer.count"] > 0
+    assert asyncrl.load(tmp_path).weights["inputs.moments.0.count"] > 0
     assert not left()
 
 
@@ -267,7 +267,7 @@ def test_children_die_with_their_parent_even_when_an_env_hangs(tmp_path):
     with start_script(tmp_path, source, env={"TMPDIR": str(tmp_path)}) as parent:
         assert parent.stdout.readline() == "stuck\n"
         children = psutil.Process(parent.pid).children(recursive=True)
-        folders = {child.cmdline()[-2] for child in children} - {"sleep"}
+        folders = {child.cmdline()[-2] for child in psutil.Process(parent.pid).children()}
         parent.send_signal(signal.SIGKILL)
     assert len(children) == 3
 

@@ -87,7 +87,7 @@ async def test_limits_count_from_each_call_and_envs_pause_between_calls():
             await asyncio.sleep(0.05)
             assert census.steps == stats.steps
             assert (await trainer.policy.action([0, 0, 0])).context.version == stats.updates
-        assert census.resets == 4
+        assert census.resets == 4 + 1  # one env was reset to see whether its info has a mask
 
         timed = await trainer.run(seconds=0.3)
         assert timed.seconds - stats.seconds >= 0.3
@@ -138,7 +138,9 @@ async def test_the_snapshot_that_was_confirmed_is_the_one_kept():
         after = await trainer.policy.state()
     assert stats.solved
     assert after.version == stats.updates + 1
-    assert after.weights["normalizer.count"] < 5 * 256  # the steps that this snapshot had seen
+    assert (
+        after.weights["inputs.moments.0.count"] < 5 * 256
+    )  # the steps that this snapshot had seen
 
 
 async def test_watch_follows_this_run_or_else_the_next():

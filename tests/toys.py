@@ -10,7 +10,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 ROOT = Path(__file__).parent.parent
 
@@ -89,6 +89,65 @@ class Faulty(Counter):
     def step(self, action):
         result = super().step(action)
         return self.fault(*result) if self.buffer[1] == self.at else result
+
+
+class Recall(gymnasium.Env):
+    """Shows a cue, then nothing. The last step pays for naming the cue, and for aiming by it.
+
+    A third of the 6 buttons are masked at each step, never the right one, and pressing one fails.
+    """
+
+    observation_space = Dict(cue=Discrete(4), time=Box(0, 9, (1,)))
+    action_space = Dict(button=Discrete(6, start=1), aim=Box(-3, 3, (1,)))
+
+    def __init__(self, delay=3):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.time = int(self.np_random.integers(3)), 0
+        return self.observe()
+
+    def observe(self):
+        self.allowed = np.ones(6, np.int8)
+        self.allowed[self.np_random.choice(np.delete(np.arange(6), self.cue), 2, False)] = 0
+        observation = {"time": np.float32([self.time]), "cue": 3 if self.time else self.cue}
+        return observation, {"action_mask": {"button": self.allowed}}
+
+    def step(self, action):
+        assert has_own_form(self.action_space, action)
+        assert self.allowed[action["button"] - 1]
+        ended, self.time = self.time == self.delay, self.time + 1
+        closeness = 1 - abs(action["aim"][0] - 2 * (self.cue - 1)) / 4
+        reward = ended * ((action["button"] - 1 == self.cue) + closeness) / 2
+        observation, info = self.observe()
+        return observation, reward, ended, False, info
+
+
+def has_own_form(space, action):
+    """Whether it is in the space, with the type, shape and dtype that the space's samples have."""
+    if isinstance(space, Dict):
+        own = type(action) is dict and list(action) == list(space)
+        return own and all(has_own_form(space[key], action[key]) for key in space)
+    if isinstance(space, Tuple):
+        own = type(action) is tuple and len(action) == len(space)
+        return own and all(map(has_own_form, space, action))
+    is_scalar = isinstance(space, Discrete)
+    return (
+        isinstance(action, np.integer if is_scalar else np.ndarray)
+        and (action.shape, action.dtype) == (space.shape, space.dtype)
+        and space.contains(action)
+    )
+
+
+def play(policy, env, seed):
+    """The return of one greedy episode, by the calls that a user would make."""
+    (observation, info), state, total, ended = env.reset(seed=seed), None, 0, False
+    while not ended:
+        action, state = policy.act(observation, state=state, action_mask=info.get("action_mask"))
+        observation, reward, terminated, truncated, info = env.step(action)
+        total, ended = total + reward, terminated or truncated
+    return total
 
 
 def balances(stats):

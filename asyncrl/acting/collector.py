@@ -37,9 +37,9 @@ class Collector:
         steps = self.board.take(rows)
         self.steps += len(rows)
         try:
-            steps.require_usable(self.board.space)
+            steps.require_usable(self.board.layout)
         except ValueError:
-            good = steps.usable(self.board.space)
+            good = steps.usable(self.board.layout)
             self.dropped_steps += int((~good).sum())
             self._record(rows[good], Steps(*(column[good] for column in steps)))
             self.recorder.close(rows[~good])
@@ -51,7 +51,8 @@ class Collector:
             rows, steps.reward, steps.terminated, steps.truncated, steps.reached
         )
         self._returns[rows] += steps.reward
-        if len(finished := rows[steps.ended]):
+        if np.count_nonzero(steps.ended):
+            finished = rows[steps.ended]
             self.episodes += len(finished)
             self.recent_returns.extend(self._returns[finished].tolist())
             self._returns[finished] = 0

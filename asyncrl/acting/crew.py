@@ -3,12 +3,11 @@
 import asyncio
 import heapq
 import math
-import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import anyio
 import numpy as np
@@ -19,20 +18,25 @@ from asyncrl.acting.collector import Collector
 from asyncrl.acting.dispatcher import Dispatcher
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.acting.recorder import Recorder
-from asyncrl.envs.board import Board
+from asyncrl.envs.adapters import Options
+from asyncrl.envs.board import Board, one_number
+from asyncrl.envs.pool import Lease
 from asyncrl.envs.source import EnvSource, blame
 from asyncrl.errors import ObservationError
 from asyncrl.models.config import Model
 from asyncrl.models.policy import Policy
+from asyncrl.models.samplers import Sampler
+from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import CrewReport
 from asyncrl.serving.async_policy import LearnedPolicy
+from asyncrl.serving.runner import Runner
 from asyncrl.tasks import natively, race, task_group
 from asyncrl.wire.connection import Connection
+from asyncrl.wire.weights import PolicyState
 
 # Rows released per turn of the loop. On the application's loop, its own work comes first.
 GUEST_ROWS_PER_TURN = 32
 OWN_ROWS_PER_TURN = 1024
-NICENESS = 10  # of actor processes: on a shared core, the learner and the application go first
 ACTORS_PER_TURN = 4  # hired or dismissed; each builds or closes envs
 
 
@@ -45,6 +49,8 @@ class CrewConfig:
     index: int  # among the trainer's crews; 0 is the one on the application's loop
     crews: int
     grace: float
+    info_keys: Sequence[str] = ()
+    lockstep: bool = False
 
 
 class Crew:
@@ -54,22 +60,29 @@ class Crew:
         is_guest = config.index == 0
         # It has no weights until `connect` returns, and nothing acts before that.
         policy = Policy(config.source.spaces, config.model, weights={})
-        self.policy = LearnedPolicy(policy, seed=config.seed + config.index)
+        self.policy = LearnedPolicy(policy, seed=config.seed - 1)
+        self._runner = Runner(policy, Sampler(), seed=config.seed + config.index)  # the actors'
         if not is_guest:
-            self.policy.runner.inline_seconds = math.inf
-            os.nice(NICENESS)
-        self._connection = Connection(self.policy.adopt, lambda: self._dispatcher.wake())
+            self._runner.inline_seconds = math.inf
+        self._connection = Connection(self._adopt, lambda: self._dispatcher.wake())
         self._uplink = self._connection.uplink
-        self._board = Board(config.source.spaces.observation_space)
-        self._collector = Collector(self._board, Recorder(self._uplink.put))
+        self._uplink.lockstep = config.lockstep
+        self._metrics = Metrics()
+        self._board = Board(policy.layout, info_keys=config.info_keys, on_info=self._note_info)
+        self._collector = Collector(self._board, Recorder(self._uplink.put, config.lockstep))
         self._dispatcher: Dispatcher = Dispatcher(
             self._collector,
-            self.policy.runner,
+            self._runner,
             self._uplink,
             config.source.batch_shape(config.width),
             GUEST_ROWS_PER_TURN if is_guest else OWN_ROWS_PER_TURN,
         )
         self._target = 0
+        self._leases: Sequence[Lease] = ()  # in the order of the actors
+        self._options: dict[str, Any] = {}  # every env holds this very dict
+        self._resized = asyncio.Event()
+        self._resized.set()
+        self._evaluations = 0
         self._actors: list[Actor] = []
         self._leavers: set[Actor] = set()
         self._free_slots: list[int] = []
@@ -106,14 +119,20 @@ class Crew:
         if self._fault is not None:
             raise self._fault
 
-    async def scale(self, actors: int) -> None:
+    async def scale(self, actors: int, leases: Sequence[Lease] | None = None) -> None:
         """Return when the new actors' envs are built, or the leavers' envs closed."""
+        if leases is not None:
+            await self._resized.wait()  # a cancelled call may still be closing their last envs
+            self._leases = leases
         self._target = actors
         self._uplink.envs = actors * self._config.width
         self._uplink.hello()
-        done = asyncio.Event()
+        done = self._resized = asyncio.Event()
         self._group.start_soon(self._resize, done)  # which goes on if this call is cancelled
         await (race(done.wait, self.wait_for_fault) if actors else done.wait())
+
+    async def configure(self, options: Options) -> None:
+        self._options.update(options)
 
     async def resume(self) -> None:
         self._dispatcher.running = self._fault is None
@@ -148,12 +167,32 @@ class Crew:
             dropped_steps=collector.dropped_steps,
             episodes=collector.episodes,
             recent_returns=list(collector.recent_returns),
+            events=dict(self._metrics.events),
+            recent_events={name: list(values) for name, values in self._metrics.recent.items()},
             inference_seconds=self._dispatcher.busy_seconds,
             blocked_seconds=self._dispatcher.blocked_seconds,
         )
 
     async def evaluate(self, job: EvaluationJob) -> Evaluation:
-        return await job.run(self.policy.runner.inline_seconds)
+        self._evaluations += 1
+        try:
+            return await replace(job, options=self._options).run(self._runner.inline_seconds)
+        finally:
+            self._evaluations -= 1
+
+    async def wait_for_evaluations(self) -> None:
+        """Return when their envs are closed, even those of one that was cancelled."""
+        while self._evaluations:
+            await anyio.sleep(0.001)
+
+    def _adopt(self, state: PolicyState) -> None:
+        policy = self._runner.policy.with_weights(state.weights)
+        for runner in (self._runner, self.policy.runner):
+            runner.policy, runner.version = policy, state.version
+
+    def _note_info(self, key: str, value: Any) -> None:
+        if math.isfinite(number := one_number(f"info[{key!r}]", value)):
+            self._metrics.event(key, number)
 
     async def _resize(self, done: asyncio.Event) -> None:
         milestones = []
@@ -176,12 +215,14 @@ class Crew:
         )
         first_stream = (self._hired * config.crews + config.index) * config.width
         self._hired += 1
+        each = config.source.builds(config.width)
+        leases = self._leases[len(self._actors) * each : (len(self._actors) + 1) * each]
         self._actors.append(actor)
         rows = self._dispatcher.rows([actor.slot])
         self._collector.open(rows, first_stream + np.arange(config.width))
         life = partial(
             actor.play,
-            config.source.open(self._board, int(rows[0]), config.width),
+            config.source.open(self._board, range(rows[0], rows[-1] + 1), self._options, leases),
             config.seed + first_stream,
             self._fail,
             partial(self._release, actor),

@@ -105,8 +105,13 @@ class Dispatcher:
             if not slots:
                 return
         rows = self.rows(slots)
-        observations = self._collector.board.observation.take(rows, 0)
-        result = await self._runner.run(observations, 1.0, None)
+        board = self._collector.board
+        observations = board.observation.take(rows, 0)
+        result = await self._runner.run(board.layout.split(observations), len(rows))
+        if result.state is not None:
+            # An actor may have left during the forward pass, and another taken its rows.
+            stayed = np.repeat([not request.done() for request in requests], self._width)
+            board.remember(rows[stayed], result.state[stayed])
         recorder = self._collector.recorder
         if recorder.length != self._uplink.rollout_length:
             recorder.resize(self._uplink.rollout_length)

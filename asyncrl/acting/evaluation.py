@@ -2,15 +2,17 @@
 
 import asyncio
 import statistics
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from asyncrl.arrays import Array
-from asyncrl.envs.adapters import Envs
+from asyncrl.envs.adapters import Envs, Options
 from asyncrl.envs.board import Board
+from asyncrl.envs.pool import Lease
 from asyncrl.envs.source import EnvSource
-from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import EnvError, require_int
 from asyncrl.models.policy import Policy
 from asyncrl.serving.async_policy import LearnedPolicy
@@ -43,35 +45,44 @@ class EvaluationJob:
     seed: int
     deterministic: bool
     envs: int  # how many to run at once
+    options: Options = field(default_factory=dict)
+    leases: Sequence[Lease] = ()  # if the envs come from a pool, one for each
+    cut: bool = False  # whether an overlong episode is scored as it stands, or is an error
 
     def __post_init__(self) -> None:
         require_int("episodes", self.episodes)
         require_int("seed", self.seed, 0)
-        spaces = Spaces(self.policy.observation_space, self.policy.action_space)
-        if self.source.spaces != spaces:
+        if self.source.spaces != (spaces := self.policy.spaces):
             raise EnvError(
                 f"env {self.source.name} has {self.source.spaces}, but the policy is for {spaces}"
             )
 
     async def run(self, inline_seconds: float = INLINE_SECONDS) -> Evaluation:
+        source, model = self.source, self.policy.model
         envs = min(self.envs, self.episodes)
-        width = self.source.vector_size or (1 if self.source.is_async else envs)
-        server = LearnedPolicy(self.policy, seed=self.seed)
+        rows = source.size or (1 if source.is_async else len(self.leases) or envs)  # per worker
+        at_once = 1 if source.is_team else rows  # a worker's episodes
+        builds = source.builds(rows)
+        workers = len(self.leases) // builds or max(envs // at_once, 1)
+
+        layout = model.layout(replace(source.spaces, state_space=None))
+        # A policy of its own, so that it shares no network with those that go on training.
+        server = LearnedPolicy(Policy(layout.spaces, model, self.policy.weights), seed=self.seed)
         server.runner.inline_seconds = inline_seconds
         returns, lengths = np.zeros(self.episodes), np.zeros(self.episodes, int)
-        rounds = iter(range(0, self.episodes, width))  # shared: a worker takes the next when free
+        rounds = iter(range(0, self.episodes, at_once))  # shared: a worker takes the next when free
 
-        async def work() -> None:
-            board = Board(self.source.spaces.observation_space, width)
-            async with self.source.open(board, 0, width) as envs:
+        async def work(leases: Sequence[Lease]) -> None:
+            board = Board(layout, rows)
+            async with source.open(board, range(rows), self.options, leases) as envs:
                 for first in rounds:
-                    mine = slice(first, first + width)
+                    mine = slice(first, first + at_once)
                     await envs.reset(int(self.seed) + first, rows=self.episodes - first)
                     await self._play(envs, board, server, returns[mine], lengths[mine])
 
         async with task_group() as group:
-            for _ in range(max(envs // width, 1)):
-                group.start_soon(natively, work)
+            for worker in range(workers):
+                group.start_soon(natively, partial(work, self.leases[worker * builds :][:builds]))
                 await asyncio.sleep(0)  # building an env takes the loop's time
         return Evaluation(
             returns.tolist(), lengths.tolist(), statistics.fmean(returns), self.version
@@ -80,21 +91,40 @@ class EvaluationJob:
     async def _play(
         self, envs: Envs, board: Board, server: LearnedPolicy, returns: Array, lengths: Array
     ) -> None:
-        """Play one episode in each of the first `len(returns)` rows."""
-        playing = np.arange(len(returns))
-        shape = self.source.batch_shape(len(board.observation)) + board.observation.shape[1:]
+        """Play one episode in each of the first `len(returns)` rows, or one of a whole team.
+
+        A team's return is the mean of its agents'.
+        """
+        is_team, playing = self.source.is_team, np.arange(len(returns))
+        agents = 0  # that have left the team's episode
         for length in range(1, MAX_EPISODE_STEPS + 1):
-            observations = board.observation.reshape(shape)
-            decision = await server.action(observations, self.deterministic)
-            envs.finish(await envs.step(decision.action))
-            steps = board.take(playing)
-            steps.require_usable(board.space)
-            returns[playing] += steps.reward
+            is_over = await self._step(envs, board, server)
+            steps = board.take(board.outcome.nonzero()[0] if is_team else playing)
+            steps.require_usable(board.layout)
+            returns[playing] += steps.reward.sum() if is_team else steps.reward
             lengths[playing] = length
-            playing = playing[~steps.ended]
-            if not len(playing):
-                return
-        raise EnvError(
-            f"env {self.source.name}: an evaluation episode passed {MAX_EPISODE_STEPS} steps; "
-            "give the env a time limit (gymnasium.wrappers.TimeLimit)"
+            if is_team:
+                agents += int(steps.ended.sum())
+            else:
+                playing = playing[~steps.ended]
+            if is_over if is_team else not len(playing):
+                break
+        else:
+            if not self.cut:
+                raise EnvError(
+                    f"env {self.source.name}: an evaluation episode passed {MAX_EPISODE_STEPS} "
+                    "steps; give the env a time limit (gymnasium.wrappers.TimeLimit)"
+                )
+            agents += int((~steps.ended).sum())
+        if is_team:
+            returns /= agents
+
+    async def _step(self, envs: Envs, board: Board, server: LearnedPolicy) -> bool:
+        rows = len(board.observation)
+        batch, mine = await server.ask(
+            board.layout.split(board.observation), not self.deterministic
         )
+        if batch.state is not None:
+            board.remember(np.arange(rows), batch.state[mine])
+        actions = batch.actions[mine if self.source.batch_shape(rows) else mine.start]
+        return envs.finish(await envs.step(actions))

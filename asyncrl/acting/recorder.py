@@ -28,7 +28,9 @@ class Recorder:
     holds two segments, so a finished one can wait to be cut with others while the next is written.
     """
 
-    def __init__(self, emit: Callable[[Segments], None]) -> None:
+    def __init__(self, emit: Callable[[Segments], None], eager: bool = False) -> None:
+        """With `eager`, no finished segment waits."""
+        self._segments_per_cut = 1 if eager else SEGMENTS_PER_CUT
         self._emit = emit
         self.length = 1
         self._columns: dict[str, Array] = {}  # each with one entry per place
@@ -87,7 +89,7 @@ class Recorder:
                 self.flush()
             self._finished.append(_Ends(rows[ends], places[ends], truncated[ends], reached[ends]))
             self._waiting += len(ends)
-            if any_truncated or self._waiting >= SEGMENTS_PER_CUT:
+            if any_truncated or self._waiting >= self._segments_per_cut:
                 self.flush()
         if self._finished:
             self._waited += 1

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from asyncrl.models.batch import Batch
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -22,15 +24,12 @@ def discounted_sums(terms: Tensor, factors: Tensor, longest: int) -> Tensor:
     return sums
 
 
-def corrected_advantages(
-    *,
-    rewards: Tensor,  # [n]
-    discounts: Tensor,  # [n], gamma, or 0 at a termination
-    values: Tensor,  # [n]
+def vtrace(
+    batch: Batch,
+    values: Tensor,  # [n], in the reward's units
+    last_values: Tensor,  # [s], of the observation after each segment
     ratios: Tensor,  # [n], probability of the action now over its probability when chosen
-    last: Tensor,  # [s], each segment's last row
-    last_values: Tensor,  # [s], of the observation after it
-    longest: int,
+    gamma: float,
     gae_lambda: float,
 ) -> tuple[Tensor, Tensor]:
     """Advantages and value targets for stale data. With all ratios at 1, this is GAE.
@@ -38,11 +37,12 @@ def corrected_advantages(
     The targets are V-trace's (Espeholt et al. 2018, "IMPALA"), with both clips at 1. An advantage
     is conditional on its own action, so only the later steps' ratios enter it.
     """
+    last, discounts = batch.last, gamma * ~batch.terminated
     next_values = values.roll(-1)
     next_values[last] = last_values
-    errors = rewards + discounts * next_values - values
+    errors = batch.reward + discounts * next_values - values
     clipped = ratios.clamp(max=1)
     factors = discounts * gae_lambda * clipped.roll(-1)
     factors[last] = 0
-    advantages = discounted_sums(errors, factors, longest)
+    advantages = discounted_sums(errors, factors, batch.longest)
     return advantages, values + clipped * advantages

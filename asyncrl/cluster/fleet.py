@@ -1,11 +1,12 @@
 """One learner and its crews of actors, started, steered and stopped as a whole."""
 
+import math
 import secrets
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import NoReturn, Self
 
@@ -14,81 +15,107 @@ import numpy as np
 
 from asyncrl.acting.crew import Crew, CrewConfig
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
+from asyncrl.algorithms.catalog import describe_algorithm
 from asyncrl.cluster.process import Local, Process, Service
+from asyncrl.cluster.roster import Roster
+from asyncrl.envs.adapters import Options
+from asyncrl.envs.pool import Pool
 from asyncrl.envs.registry import export_registry
 from asyncrl.envs.source import EnvSource
-from asyncrl.errors import ProcessError
-from asyncrl.learning.learner import Learner, LearnerConfig
+from asyncrl.errors import ProcessError, UsageError
+from asyncrl.learning.config import LearnerConfig
+from asyncrl.learning.learner import Learner
 from asyncrl.models.checkpoint import ACTING, Checkpoint
 from asyncrl.models.policy import Policy
-from asyncrl.reporting.stats import Ledger
-from asyncrl.settings import Settings, cores
-from asyncrl.tasks import CLEANUP_SECONDS, gather, race
+from asyncrl.reporting.metrics import Metrics
+from asyncrl.reporting.stats import History, Ledger
+from asyncrl.settings import Settings
+from asyncrl.tasks import CLEANUP_SECONDS, gather, off_loop, race
 
 REPORT_SECONDS = 0.1
 MIN_EVALUATION_ENVS = 16
 MAX_FOLDER_BYTES = 64  # an ipc path can have about 100
+NICENESS = 10  # of actor processes: on a shared core, the learner and the application go first
 
 
 class Fleet:
     """Crew 0 is on the caller's loop. With actor processes it has no actors, but still serves."""
 
+    learner: Process[Learner]
+    local: Crew
+
     def __init__(
-        self, source: EnvSource, settings: Settings, learner: Process[Learner], local: Crew
+        self,
+        source: EnvSource,
+        pool: Pool | None,
+        settings: Settings,
+        metrics: Metrics,
+        start: Checkpoint | None,
     ) -> None:
         self.source = source
         self.settings = settings
-        self.learner = learner
-        self.local = local
-        self.ledger = Ledger(settings.processes + 1)
-        self._crews: list[Service[Crew]] = [Local(local)]
-        self._evaluation_seeds = np.random.default_rng([settings.seed, 1])
+        self.ledger = Ledger(settings.processes + 1, metrics)
+        self._last_checkpoint = start
+        about = start.about if start else {}
+        self.run_id = str(about.get("run_id") or secrets.token_hex(8))
+        self._crews: list[Service[Crew]] = []
+        leases, patience = source.builds(settings.envs_per_actor), settings.limits.unresponsive
+        self._roster = Roster(self._crews, pool, leases, patience, self._note_crew)
+        # A resumed run must not replay the episodes that it began with.
+        self._seeds = np.random.default_rng([settings.seed, about.get("trained_steps", 0)])
 
-    @classmethod
     @asynccontextmanager
-    async def open(cls, source: EnvSource, settings: Settings) -> AsyncIterator[Self]:
+    async def open(self) -> AsyncIterator[Self]:
+        settings, limits = self.settings, self.settings.limits
         async with AsyncExitStack() as stack:
+            stack.callback(self._roster.close)
             folder = _private_folder()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            learner: Process[Learner] = await stack.enter_async_context(
+            self.learner = await stack.enter_async_context(
                 Process.launch("the learner process", folder, patience=0)
             )
+            self.learner.place(0, limits.pinned_cpus)
             crew = CrewConfig(
-                source=source,
+                source=self.source,
                 model=settings.model,
                 width=settings.envs_per_actor,
-                seed=int(np.random.default_rng([settings.seed, 0]).integers(1 << 30)),
+                seed=int(self._seeds.integers(1, 1 << 30)),
                 index=0,
                 crews=settings.processes + 1,
-                grace=settings.limits.grace,
+                grace=limits.grace,
+                info_keys=settings.logging.info_keys,
+                lockstep=settings.reproducible,
             )
-            fleet = cls(source, settings, learner, await stack.enter_async_context(Crew.open(crew)))
+            self.local = await stack.enter_async_context(Crew.open(crew))
+            self._crews.append(Local(self.local))
             openings: list[Callable[[], Awaitable[None]]] = []
             registry = export_registry() if settings.processes else []
             for index in range(1, settings.processes + 1):
-                name = f"actor process {index} (env {source.name})"
+                name = f"actor process {index} (env {self.source.name})"
                 process: Process[Crew] = await stack.enter_async_context(
-                    Process.launch(name, folder, CLEANUP_SECONDS + 1, settings.limits.unresponsive)
+                    Process.launch(name, folder, CLEANUP_SECONDS + 1, limits.unresponsive)
                 )
-                fleet._crews.append(process)
+                process.place(NICENESS, limits.pinned_cpus)
+                self._crews.append(process)
                 openings.append(
                     partial(process.open, Crew.open, replace(crew, index=index), registry)
                 )
-            await fleet._start(openings, folder)
-            yield fleet
+            await self._start(openings, folder)
+            yield self
 
     async def _start(self, openings: list[Callable[[], Awaitable[None]]], folder: str) -> None:
         settings, token = self.settings, secrets.token_hex(16).encode()
         config = LearnerConfig(
-            env_id=self.source.id,
             spaces=self.source.spaces,
             algorithm=settings.algorithm,
             model=settings.model,
             device=settings.device,
-            seed=settings.seed % (1 << 63),
-            cores=max(cores() - max(settings.processes, 1), cores() // 2),
+            seed=int(self._seeds.integers(1 << 62)),
+            cores=settings.learner_cores,
             address="tcp://127.0.0.1:*" if settings.transport == "tcp" else f"ipc://{folder}/data",
             token=token,
+            reward_limit=self.source.reward_limit,
+            lockstep=settings.reproducible,
         )
 
         async def build_envs() -> None:  # while the learner imports torch
@@ -96,6 +123,11 @@ class Fleet:
             await self.scale(settings.actors)
 
         await gather([partial(self.learner.open, Learner.open, config, []), build_envs])
+        if (start := self._last_checkpoint) is not None:
+            steps, updates = (start.about.get(name, 0) for name in ("trained_steps", "updates"))
+            await self.learner.call(Learner.resume, start.tensors, start.version, steps, updates)
+            self.ledger.resume(History(**start.about.get("history", {})), steps)
+            await self.note_learner()
         address, device = await self.learner.call(Learner.describe)
         self.settings = replace(self.settings, device=device)
         await gather(
@@ -104,15 +136,25 @@ class Fleet:
         )
 
     async def scale(self, actors: int) -> None:
-        self.settings = self.settings.with_actors(actors)
-        indices = range(1, len(self._crews)) or [0]
-        each, extra = divmod(actors, len(indices))
+        if self._roster.pool is None:
+            self.settings = self.settings.with_actors(actors)
+            await self._roster.scale(actors)
+        else:
+            capped = await self._roster.scale(actors)
+            self.settings = self.settings.with_actors(capped)
 
-        async def scale(index: int, share: int) -> None:
-            await self._crews[index].call(Crew.scale, share)
-            await self._note_crew(index)
+    async def configure(self, options: Options) -> None:
+        if not self.source.takes_options:
+            raise UsageError(
+                f"env {self.source.name} resets its rows by itself, where options can't reach; "
+                "use a Sync or AsyncVectorEnv, or AutoresetMode.DISABLED"
+            )
+        for crew in reversed(self._crews):  # options that can't travel then change nothing
+            await crew.call(Crew.configure, options)
 
-        await gather(partial(scale, index, each + (i < extra)) for i, index in enumerate(indices))
+    async def wait_until_trained(self, steps: float) -> None:
+        while self.ledger.trained_steps < steps:
+            await anyio.sleep(REPORT_SECONDS if steps < math.inf else math.inf)
 
     async def act(self) -> NoReturn:
         """Let the actors run and keep the ledger fresh, until one of them fails."""
@@ -122,7 +164,7 @@ class Fleet:
                 await anyio.sleep(REPORT_SECONDS)
                 await note()
 
-        calls: list[Callable[[], Awaitable[object]]] = [partial(follow, self._note_learner)]
+        calls: list[Callable[[], Awaitable[object]]] = [partial(follow, self.note_learner)]
         for index, crew in enumerate(self._crews):
             calls.append(partial(crew.call, Crew.wait_for_fault))
             calls.append(partial(crew.call, Crew.resume))
@@ -130,7 +172,7 @@ class Fleet:
         await gather(calls)
         raise AssertionError("unreachable")
 
-    async def pause(self, restore: bytes | None) -> None:
+    async def pause(self, restore: Checkpoint | None) -> None:
         """Stop everything and settle the ledger, as far as the live processes allow.
 
         With `restore`, the learner goes back to that checkpoint.
@@ -147,9 +189,9 @@ class Fleet:
         async def pause_in_order() -> None:
             await self.learner.call(Learner.stop)
             if restore is not None:
-                await self.learner.call(Learner.restore, restore)
+                await self.learner.call(Learner.restore, restore.tensors)
             await gather(partial(pause_crew, index, True) for index in range(len(self._crews)))
-            await self._note_learner()
+            await self.note_learner()
             await self.local.wait_for_version(self.ledger.version)
 
         try:
@@ -168,15 +210,26 @@ class Fleet:
             if isinstance(service, Process):
                 service.kill(cause)
 
-    async def checkpoint(self) -> bytes:
-        """The learner's state; or if it has died, the last weights that it published."""
+    async def checkpoint(self) -> Checkpoint:
+        """The learner's state; or if it has died, its last checkpoint with its last policy."""
         try:
-            return await self.learner.call(Learner.checkpoint)
+            data = await self.learner.call(Learner.checkpoint)
+            checkpoint = await off_loop(Checkpoint.from_bytes, data, self.settings.model)
         except ProcessError:
-            policy, version = self.snapshot()
-            tensors = {ACTING + name: weight for name, weight in policy.weights.items()}
-            about = {"env_id": self.source.id}
-            return Checkpoint(self.source.spaces, policy.model, tensors, version, about).to_bytes()
+            (policy, version), stats = self.snapshot(), self.ledger.stats()
+            tensors = dict(self._last_checkpoint.tensors) if self._last_checkpoint else {}
+            tensors |= {ACTING + name: weight for name, weight in policy.weights.items()}
+            counts = {"trained_steps": stats.trained_steps, "updates": stats.updates}
+            checkpoint = Checkpoint(self.source.spaces, policy.model, tensors, version, counts)
+        about = {
+            "run_id": self.run_id,
+            "env_id": self.source.id,
+            **describe_algorithm(self.settings.algorithm),
+            **checkpoint.about,
+            "history": asdict(self.ledger.history()),
+        }
+        self._last_checkpoint = replace(checkpoint, about=about, name="the checkpoint")
+        return self._last_checkpoint
 
     def snapshot(self) -> tuple[Policy, int]:
         """The newest policy that has arrived here, and its version."""
@@ -188,28 +241,34 @@ class Fleet:
         self,
         snapshot: tuple[Policy, int],
         episodes: int,
-        source: EnvSource | None = None,
+        other: tuple[EnvSource, Pool | None] | None = None,
         seed: int | None = None,
         deterministic: bool = True,
+        cut: bool = False,
     ) -> Evaluation:
         """Play where the training envs do; but a foreign async env belongs on the caller's loop."""
         settings = self.settings
+        source, pool = other or (self.source, self._roster.pool)
         job = EvaluationJob(
-            source or self.source,
+            source,
             *snapshot,
             episodes=episodes,
             # Above the seeds that training envs start from.
-            seed=int(self._evaluation_seeds.integers(3 << 29, 7 << 28)) if seed is None else seed,
+            seed=int(self._seeds.integers(3 << 29, 7 << 28)) if seed is None else seed,
             deterministic=deterministic,
             envs=max(settings.actors * settings.envs_per_actor, MIN_EVALUATION_ENVS),
+            cut=cut,
         )
-        crew = self._crews[0 if source is not None and source.is_async else -1]
-        return await crew.call(Crew.evaluate, job)
+        crew = self._crews[0 if other is not None and source.is_async else -1]
+        if pool is None:
+            return await crew.call(Crew.evaluate, job)
+        async with self._roster.lending(pool, min(job.envs, episodes), crew) as leases:
+            return await crew.call(Crew.evaluate, replace(job, leases=leases))
 
     async def _note_crew(self, index: int) -> None:
         self.ledger.note_crew(index, await self._crews[index].call(Crew.report))
 
-    async def _note_learner(self) -> None:
+    async def note_learner(self) -> None:
         self.ledger.note_learner(await self.learner.call(Learner.report))
 
 

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, TypeVarTuple
 
@@ -84,6 +84,14 @@ class Process(Generic[S]):
                 with anyio.CancelScope(shield=True):
                     await _exit_of(child, 0.002)
 
+    def place(self, niceness: int, cpus: Sequence[int] | None) -> None:
+        """Lower its priority and choose its CPUs, before it has started any thread."""
+        pid = self._child.pid
+        with suppress(ProcessLookupError):  # its death is reported by the next call
+            os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, pid) + niceness)
+            if cpus is not None:
+                os.sched_setaffinity(pid, cpus)
+
     async def open(
         self,
         opener: Callable[[C], AbstractAsyncContextManager[S]],
@@ -120,7 +128,8 @@ class Process(Generic[S]):
             body = cloudpickle.dumps(content)
         except Exception as error:
             raise SettingsError(
-                f"the env factory or the algorithm can't be sent to {self.name} ({error}); "
+                f"the env factory, its options, the model or the algorithm can't be sent to "
+                f"{self.name} ({error}); "
                 "create that object inside the factory, or keep the actors here with processes=0"
             ) from error
         number = next(self._numbers)

@@ -11,7 +11,10 @@ from collections.abc import Callable
 from types import FrameType
 
 ORPHAN_SECONDS = 2.0  # to close its envs, once the parent has died
-_CALLERS_OF_ENVS = ("asyncrl.envs.adapters", "asyncrl.envs.source", "asyncrl.acting.actor")
+_CALLERS_OF_ENVS = {
+    "asyncrl.acting.actor",
+    *(f"asyncrl.envs.{module}" for module in ("adapters", "masks", "source", "teams", "vectors")),
+}
 
 
 class Watchdog(threading.Thread):

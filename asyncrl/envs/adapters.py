@@ -1,17 +1,16 @@
-"""Single and vector envs, synchronous or async, behind the one interface that actors step."""
+"""Single envs, synchronous or async, behind the one interface that actors step."""
 
 import inspect
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any, Protocol
-
-import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from gymnasium.wrappers import TransformObservation
 
 from asyncrl.arrays import Array
 from asyncrl.envs.board import Board
 from asyncrl.errors import ObservationError, SettingsError
+
+Options = Mapping[str, Any]  # for every reset, as they stand then
 
 
 class Envs(Protocol):
@@ -33,38 +32,36 @@ class Envs(Protocol):
         """Start an episode in the rows that wait for one."""
 
 
-async def resolved(result: Any) -> Any:
-    """The result of a call that may or may not have been async."""
-    return await result if inspect.isawaitable(result) else result
-
-
 class AsyncEnv:
-    def __init__(self, env: Any, board: Board, row: int) -> None:
+    def __init__(self, env: Any, board: Board, row: int, options: Options) -> None:
         self._env = env
         self._board = board
         self._row = row
+        self._options = options
         self.step = env.step
         self.finish = partial(board.step, row)
 
-    async def reset(self, seed: int, rows: int | None = None) -> None:
-        self._board.start(self._row, _first_observation(await resolved(self._env.reset(seed=seed))))
+    async def reset(self, seed: int | None, rows: int | None = None) -> None:
+        first = opening(await resolved(reset(self._env, self._options, seed)))
+        self._board.start(self._row, self._board.conform(self._row, *first))
 
     async def restart(self) -> None:
-        self._board.start(self._row, _first_observation(await resolved(self._env.reset())))
+        await self.reset(None)
 
 
 class SyncEnvs:
     """Plain envs, stepped one after another."""
 
-    def __init__(self, envs: Sequence[Any], board: Board, first_row: int) -> None:
+    def __init__(self, envs: Sequence[Any], board: Board, first_row: int, options: Options) -> None:
         self._envs = list(enumerate(envs, first_row))
         self._board = board
+        self._options = options
         self._ended: dict[int, Any] = {}
 
     async def reset(self, seed: int, rows: int | None = None) -> None:
         self._ended = dict(self._envs)
         for offset, (row, env) in enumerate(self._envs[:rows]):
-            self._board.start(row, _first_observation(env.reset(seed=seed + offset)))
+            self._start(row, env, seed + offset)
             del self._ended[row]
 
     async def step(self, actions: Array) -> None:
@@ -78,77 +75,35 @@ class SyncEnvs:
 
     async def restart(self) -> None:
         for row, env in self._ended.items():
-            self._board.start(row, _first_observation(env.reset()))
+            self._start(row, env, None)
         self._ended.clear()
 
-
-class VectorEnvs:
-    """A Gymnasium `VectorEnv`, in any autoreset mode. It restarts its rows within `step`."""
-
-    def __init__(self, env: Any, board: Board, first_row: int) -> None:
-        self._env = env
-        self._board = board
-        self._rows = np.arange(first_row, first_row + env.num_envs)
-        self._resetting = np.zeros(env.num_envs, bool)  # rows whose next "step" is a reset
-        base = getattr(env, "unwrapped", env)
-        self._mode = _autoreset_mode(base)
-        if self._mode is AutoresetMode.SAME_STEP and isinstance(base, SyncVectorEnv):
-            # It keeps `final_obs` uncopied over the reset, which may write to the same buffer.
-            base.envs = [TransformObservation(e, np.copy, e.observation_space) for e in base.envs]
-
-    async def reset(self, seed: int, rows: int | None = None) -> None:
-        self._resetting[:] = False
-        reset = await resolved(self._env.reset(seed=seed))
-        self._board.start(self._rows, _first_observation(reset))
-
-    async def step(self, actions: Array) -> None:
-        board, rows = self._board, self._rows
-        observations, rewards, *ends, info = await resolved(self._env.step(actions))
-        observations = board.conform(observations, rows.shape)
-        terminated, truncated = (np.asarray(flags, bool) for flags in ends)
-        ended = terminated | truncated
-
-        # `starting` rows hold the first observation of a new episode, not the result of a step.
-        reached, starting = observations, self._resetting
-        stepped: Array | slice = slice(None)
-        if self._mode is AutoresetMode.NEXT_STEP:
-            stepped, self._resetting = ~starting, ended
-        elif self._mode is AutoresetMode.SAME_STEP and ended.any():
-            reached, starting = observations.copy(), ended
-            reached[ended] = [board.conform(info["final_obs"][i]) for i in ended.nonzero()[0]]
-        board.step_many(
-            rows[stepped],
-            reached[stepped],
-            np.asarray(rewards)[stepped],
-            terminated[stepped],
-            truncated[stepped],
-        )
-        if self._mode is AutoresetMode.DISABLED and ended.any():
-            reset = await resolved(self._env.reset(options={"reset_mask": ended.copy()}))
-            observations, starting = board.conform(_first_observation(reset), rows.shape), ended
-        if starting.any():
-            board.start(rows[starting], observations[starting])
-
-    def finish(self, result: None) -> bool:
-        return False
-
-    async def restart(self) -> None:
-        pass
+    def _start(self, row: int, env: Any, seed: int | None) -> None:
+        first = opening(reset(env, self._options, seed))
+        self._board.start(row, self._board.conform(row, *first))
 
 
-def _autoreset_mode(env: Any) -> AutoresetMode:
-    # The attribute comes first: vector envs may share one `metadata` dict with other instances.
-    declared = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
-    return AutoresetMode(getattr(env, "autoreset_mode", declared))
+async def resolved(result: Any) -> Any:
+    """The result of a call that may or may not have been async."""
+    return await result if inspect.isawaitable(result) else result
 
 
-def _first_observation(reset: Any) -> Any:
-    if inspect.iscoroutine(reset):
-        reset.close()
+def reset(env: Any, options: Options, seed: int | None) -> Any:
+    """Call the env's `reset`, with a copy of the options that it is free to change."""
+    return env.reset(seed=seed, options=deepcopy(options)) if options else env.reset(seed=seed)
+
+
+def opening(result: Any) -> tuple[Any, dict[Any, Any]]:
+    """The observation and the info that a `reset` returned."""
+    if inspect.iscoroutine(result):
+        result.close()
         raise SettingsError(
             "its reset is async but its step is not; make both `async def`, and pass the env "
             "as a factory with no Gymnasium wrappers around it"
         )
-    if not (isinstance(reset, tuple) and len(reset) == 2 and isinstance(reset[1], dict)):
-        raise ObservationError(f"reset must return (observation, info), not {reset!r:.80}")
-    return reset[0]
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise ObservationError(
+            "reset must return (observation, info), as in Gymnasium and unlike the old gym, "
+            f"not {result!r:.80}"
+        )
+    return result

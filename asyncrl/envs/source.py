@@ -1,22 +1,25 @@
 """From what the user passes as `env` to envs that can be built, in any process, and closed."""
 
 import asyncio
-import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
+import math
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import gymnasium
-
-from asyncrl.envs.adapters import AsyncEnv, Envs, SyncEnvs, VectorEnvs, resolved
+from asyncrl.envs import ids
+from asyncrl.envs.adapters import AsyncEnv, Envs, Options, SyncEnvs, resolved
 from asyncrl.envs.board import Board
+from asyncrl.envs.masks import with_masks_in_info
+from asyncrl.envs.pool import Lease, Pool
 from asyncrl.envs.spaces import Spaces
+from asyncrl.envs.teams import TeamEnv
+from asyncrl.envs.vectors import VectorEnvs
 from asyncrl.errors import AsyncRLError, EnvError, PolicyError, SettingsError
-from asyncrl.tasks import CLEANUP_SECONDS, finish_undisturbed, natively, off_loop
+from asyncrl.tasks import CLEANUP_SECONDS, finish_undisturbed
 
-EnvLike = str | Callable[[], Any]
+EnvLike = str | Callable[[], Any] | Pool
 
 _in_use: set[int] = set()  # the ids of this process's open envs
 
@@ -26,34 +29,52 @@ class EnvSource:
     """A factory, and what building one env showed about the envs that it makes."""
 
     name: str
-    id: str | None  # None unless the user gave a Gymnasium id
-    factory: Callable[[], Any]
+    id: str | None  # None unless the user named the env
+    factory: Callable[..., Any]  # a pool's takes a resource
     spaces: Spaces
     is_async: bool
-    vector_size: int | None  # None unless the factory makes vector envs
+    is_team: bool  # a PettingZoo env
+    size: int | None  # the rows of a vector env or a team; None for a single env
+    has_mask_method: bool
+    takes_options: bool  # at every reset
     reward_threshold: float | None
+    reward_limit: float = math.inf  # that the learner clips rewards to
 
     def batch_shape(self, rows: int) -> tuple[int, ...]:
         """The leading axes of the actions that `rows` opened envs take: none for one async env."""
-        return () if self.is_async and not self.vector_size else (rows,)
+        return () if self.is_async and not self.size else (rows,)
+
+    def builds(self, rows: int) -> int:
+        """How often `open` calls the factory for this many rows."""
+        return 1 if self.size else rows
 
     @asynccontextmanager
-    async def open(self, board: Board, first_row: int, rows: int) -> AsyncIterator[Envs]:
-        """Envs for `rows` rows. Enter this `natively`; an error inside becomes an `EnvError`."""
+    async def open(
+        self, board: Board, rows: range, options: Options, leases: Sequence[Lease] = ()
+    ) -> AsyncIterator[Envs]:
+        """Envs for these rows. Enter this `natively`; an error inside becomes an `EnvError`."""
         with blamed_on(self.name):
             async with AsyncExitStack() as stack:
-                if self.vector_size:
-                    yield VectorEnvs(await _build(self.factory, stack), board, first_row)
+                envs = []
+                for index in range(self.builds(len(rows))):
+                    factory = partial(self.factory, *(leases[index] if leases else ()))
+                    env = await build(factory, stack)
+                    envs.append(with_masks_in_info(env) if self.has_mask_method else env)
+                if self.is_team:
+                    yield TeamEnv(envs[0], board, rows[0], options)
+                elif self.size:
+                    yield VectorEnvs(envs[0], board, rows[0], options)
                 elif self.is_async:
-                    yield AsyncEnv(await _build(self.factory, stack), board, first_row)
+                    yield AsyncEnv(envs[0], board, rows[0], options)
                 else:
-                    envs = [await _build(self.factory, stack) for _ in range(rows)]
-                    yield SyncEnvs(envs, board, first_row)
+                    yield SyncEnvs(envs, board, rows[0], options)
 
 
-def factory_of(env: EnvLike) -> Callable[[], Any]:
+def factory_of(env: EnvLike) -> Callable[..., Any]:
     if isinstance(env, str):
-        return partial(gymnasium.make, env, disable_env_checker=True)
+        return partial(ids.make, env)
+    if isinstance(env, Pool):
+        return env.factory
     if not callable(env):
         raise SettingsError(
             f"env must be a Gymnasium id or a function that makes an env, not {env!r}; "
@@ -64,31 +85,12 @@ def factory_of(env: EnvLike) -> Callable[[], Any]:
 
 def label_of(env: EnvLike) -> str:
     """What to call an env before one has been built."""
-    return env if isinstance(env, str) else getattr(env, "__qualname__", f"{env!r:.80}")
+    if isinstance(env, str):
+        return env
+    return getattr(factory_of(env), "__qualname__", f"{factory_of(env)!r:.80}")
 
 
-async def probe(env: EnvLike) -> EnvSource:
-    """Build one env, look at it and close it."""
-    return await natively(partial(_probe, env))
-
-
-async def _probe(env: EnvLike) -> EnvSource:
-    factory = factory_of(env)
-    # An id may import a simulator, which is slow. A factory may need the running loop.
-    build = partial(off_loop, factory) if isinstance(env, str) else factory
-    name = label_of(env)
-    with blamed_on(name):
-        async with AsyncExitStack() as stack:
-            built = await _build(build, stack)
-            if not isinstance(env, str):
-                name = _name_of(built)
-            with blamed_on(name):
-                return _describe(
-                    built, name, built.spec.id if isinstance(env, str) else None, factory
-                )
-
-
-def _name_of(env: Any) -> str:
+def name_of(env: Any) -> str:
     spec = getattr(env, "spec", None)
     return str(getattr(spec, "id", type(getattr(env, "unwrapped", env)).__name__))
 
@@ -118,24 +120,7 @@ def blamed_on(name: str) -> Iterator[None]:
         raise EnvError(f"env {name} awaited something that had been cancelled") from error
 
 
-def _describe(env: Any, name: str, env_id: str | None, factory: Callable[[], Any]) -> EnvSource:
-    is_vector = hasattr(env, "single_observation_space")
-    prefix = "single_" if is_vector else ""
-    members = (f"{prefix}observation_space", f"{prefix}action_space", "reset", "step")
-    if missing := [member for member in members if not hasattr(env, member)]:
-        raise SettingsError(f"the factory returned {env!r:.80}, which has no {', '.join(missing)}")
-    return EnvSource(
-        name=name,
-        id=env_id,
-        factory=factory,
-        spaces=Spaces(getattr(env, members[0]), getattr(env, members[1])),
-        is_async=inspect.iscoroutinefunction(env.step),
-        vector_size=env.num_envs if is_vector else None,
-        reward_threshold=getattr(getattr(env, "spec", None), "reward_threshold", None),
-    )
-
-
-async def _build(factory: Callable[[], Any], stack: AsyncExitStack) -> Any:
+async def build(factory: Callable[[], Any], stack: AsyncExitStack) -> Any:
     env = await resolved(factory())
     identity = id(getattr(env, "unwrapped", env))
     if identity in _in_use:
@@ -161,5 +146,5 @@ async def _close(env: Any, kind: object, earlier: BaseException | None, trace: o
         if isinstance(earlier, Exception):
             earlier.add_note(f"Closing the env then raised {error!r}")
         else:  # cancelled, so there is no caller left to tell
-            context = {"message": f"env {_name_of(env)} failed to close", "exception": error}
+            context = {"message": f"env {name_of(env)} failed to close", "exception": error}
             asyncio.get_running_loop().call_exception_handler(context)

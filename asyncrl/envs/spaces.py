@@ -1,97 +1,132 @@
-"""The spaces that asyncrl supports, and what makes a value belong to one."""
+"""The spaces that asyncrl supports, as trees with arrays at their leaves."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Space, Tuple
 
-from asyncrl.arrays import Array, every
-from asyncrl.errors import ObservationError, SettingsError
+from asyncrl.arrays import Array
+from asyncrl.errors import SettingsError
 
-Space = Box | Discrete[Any]
+MAX_DEPTH = 32
+
+Path = tuple[str | int, ...]  # the keys from a tree's root to one of its nodes
+ArraySpace = Box | Discrete[Any] | MultiDiscrete | MultiBinary
+_ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
 
 
 @dataclass(frozen=True)
 class Spaces:
-    observation_space: Space
-    action_space: Space
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    masked: bool = field(default=False, compare=False)  # observations come with action masks
+    state_space: Space[Any] | None = field(default=None, compare=False)  # for a central critic
 
     def __post_init__(self) -> None:
-        for role, space in vars(self).items():
-            if not isinstance(space, Box | Discrete) or 0 in shape_of(space):
-                raise SettingsError(
-                    f"its {role} is {space}, but only Box and Discrete spaces are supported; "
-                    "wrap the env to convert it (gymnasium.wrappers.FlattenObservation, "
-                    "TransformAction)"
-                )
+        _require_supported("observation_space", self.observation_space, sequences=True)
+        _require_supported("action_space", self.action_space, sequences=False)
+        if self.state_space is not None:
+            _require_supported("state_space", self.state_space, sequences=True)
 
     def __str__(self) -> str:
         return f"observations {self.observation_space} and actions {self.action_space}"
 
 
-def shape_of(space: Space) -> tuple[int, ...]:
-    return space.shape if isinstance(space, Box) else ()
+def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The spaces inside any Dicts and Tuples, in an order that ignores the order of keys."""
+    if len(path) > MAX_DEPTH:
+        raise SettingsError(f"its spaces nest more than {MAX_DEPTH} deep")
+    if isinstance(space, Dict):
+        for key in sorted(space.spaces, key=repr):
+            yield from leaves(space[key], (*path, key))
+    elif isinstance(space, Tuple):
+        for index, child in enumerate(space.spaces):
+            yield from leaves(child, (*path, index))
+    else:
+        yield path, space
 
 
-def to_array(space: Space, value: object) -> Array:
-    """A new array of the space's dtype, refusing what the cast would silently change."""
-    try:
-        source = np.asarray(value)
-    except ValueError as error:
-        raise ObservationError(f"the observation is not an array: {error}") from error
-    if source.dtype.kind not in "biuf":
-        raise ObservationError(f"the observation {value!r:.80} is not an array of numbers")
-    if source.dtype == space.dtype:
-        return source.copy()
-    with np.errstate(invalid="ignore", over="ignore"):
-        array = source.astype(space.dtype)
-    if array.dtype.kind != "f" and not (array == source).all():
-        raise ObservationError(
-            f"the observation {value!r:.80} doesn't fit its space's dtype, {space.dtype}"
-        )
-    return array
+def assemble(space: Space[Any], leaf: Callable[[Path], Any], path: Path = ()) -> Any:
+    """The dicts and tuples that `space` describes, with `leaf(path)` at each leaf."""
+    if isinstance(space, Dict):
+        return {key: assemble(child, leaf, (*path, key)) for key, child in space.items()}
+    if isinstance(space, Tuple):
+        return tuple(assemble(child, leaf, (*path, i)) for i, child in enumerate(space.spaces))
+    return leaf(path)
 
 
-def usable(space: Space, observations: Array) -> Array:
-    """For each element, whether a model can take it. Box bounds are advice, as in Gymnasium."""
+def name_of(root: str, path: Path) -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def choices_of(space: ArraySpace) -> tuple[Array, Array]:
+    """For each element of a space that isn't a Box, its number of values and the first of them."""
+    if isinstance(space, Discrete):
+        return np.array([space.n], np.int64), np.array([space.start], np.int64)
+    if isinstance(space, MultiDiscrete):
+        return space.nvec.ravel().astype(np.int64), space.start.ravel().astype(np.int64)
+    return np.full(space.shape, 2).ravel(), np.zeros(space.shape, np.int64).ravel()
+
+
+def describe(space: Space[Any], store: Callable[[Array], str]) -> dict[str, Any]:
+    """The space as JSON. `store` keeps an array, and returns the name to find it by."""
+    if isinstance(space, Dict):
+        return {"Dict": [[key, describe(child, store)] for key, child in space.items()]}
+    if isinstance(space, Tuple):
+        return {"Tuple": [describe(child, store) for child in space.spaces]}
+    if isinstance(space, Sequence):
+        return {"Sequence": [describe(space.feature_space, store), space.stack]}
     if isinstance(space, Box):
-        finite: Array = np.isfinite(observations)
-        return finite
-    inside: Array = (observations >= space.start) & (observations <= space.start + (space.n - 1))
-    return inside
+        return {"Box": [store(space.low), store(space.high)]}
+    if isinstance(space, Discrete):
+        return {"Discrete": [int(space.n), int(space.start), str(space.dtype)]}
+    if isinstance(space, MultiDiscrete):
+        return {"MultiDiscrete": [store(space.nvec), store(space.start)]}
+    assert isinstance(space, MultiBinary)
+    return {"MultiBinary": np.asarray(space.n).tolist()}
 
 
-def require_usable(space: Space, observations: Array) -> None:
-    good = usable(space, observations)
-    if not every(good):
-        value = observations[~good].flat[0]
-        reason = "which is not finite" if isinstance(space, Box) else f"which is outside {space}"
-        raise ObservationError(f"an observation holds {value}, {reason}")
+def rebuild(description: Mapping[str, Any], arrays: Mapping[str, Array]) -> Space[Any]:
+    """The inverse of `describe`."""
+    match dict(description):
+        case {"Dict": items}:
+            return Dict([(key, rebuild(child, arrays)) for key, child in items])
+        case {"Tuple": children}:
+            return Tuple(rebuild(child, arrays) for child in children)
+        case {"Sequence": [child, stack]}:
+            return Sequence(rebuild(child, arrays), stack=stack)
+        case {"Box": [low, high]}:
+            return Box(arrays[low], arrays[high], dtype=arrays[low].dtype.type)
+        case {"Discrete": [n, start, dtype]}:
+            return Discrete(n, start=start, dtype=dtype)
+        case {"MultiDiscrete": [nvec, start]}:
+            return MultiDiscrete(arrays[nvec], start=arrays[start], dtype=arrays[nvec].dtype.type)
+        case {"MultiBinary": n}:
+            return MultiBinary(n)
+    raise ValueError(f"{description!r:.80} is not a space")
 
 
-def to_batch(space: Space, observation: object) -> tuple[Array, bool]:
-    """A checked copy with a batch axis, and whether it came without one."""
-    array, shape = to_array(space, observation), shape_of(space)
-    single = array.shape == shape
-    if not single and (array.ndim == 0 or array.shape[1:] != shape or len(array) == 0):
-        raise ObservationError(
-            f"the observation has shape {array.shape}; pass one of shape {shape}, "
-            "or a non-empty batch of them"
-        )
-    batch = array[None] if single else array
-    require_usable(space, batch)
-    return batch, single
-
-
-def space_to_arrays(space: Space) -> dict[str, Array]:
-    if isinstance(space, Box):
-        return {"low": space.low, "high": space.high}
-    return {"n": np.asarray(space.n), "start": np.asarray(space.start)}
-
-
-def space_from_arrays(arrays: Mapping[str, Array]) -> Space:
-    if "low" in arrays:
-        return Box(arrays["low"], arrays["high"], dtype=arrays["low"].dtype.type)
-    return Discrete(int(arrays["n"]), start=int(arrays["start"]), dtype=arrays["n"].dtype.type)
+def _require_supported(role: str, space: Space[Any], sequences: bool) -> None:
+    found = list(leaves(space))
+    if not found:
+        raise SettingsError(f"its {role} is {space}, which is empty")
+    for path, leaf in found:
+        name = name_of(role, path)
+        if not all(type(key) in (str, int) for key in path):
+            raise SettingsError(f"its {name} has a key that is neither a str nor an int")
+        if sequences and isinstance(leaf, Sequence):
+            _require_supported(f"{name}'s item", leaf.feature_space, sequences=False)
+        elif type(leaf).__module__.startswith("gym."):
+            raise SettingsError(
+                f"its {name} comes from the old gym package; port the env to Gymnasium, or wrap "
+                "it with shimmy's GymV21CompatibilityV0 or GymV26CompatibilityV0"
+            )
+        elif not isinstance(leaf, _ARRAY_SPACES) or 0 in (leaf.shape or ()):
+            raise SettingsError(
+                f"its {name} is {leaf!s:.200}, but only Box, Discrete, MultiDiscrete and "
+                "MultiBinary are supported, in any Dict or Tuple, and in an observation's "
+                "Sequence; wrap the env to convert or drop it (gymnasium.wrappers."
+                "FilterObservation, TransformObservation, TransformAction)"
+            )

@@ -8,23 +8,25 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
+from asyncrl.envs.masks import mask_method
+from asyncrl.envs.pool import Pool
 from asyncrl.envs.source import EnvLike, factory_of, label_of
 
 
-def threaded(env: EnvLike) -> Callable[[], Any]:
-    """A factory of async envs, from an id or a factory of envs that block on I/O.
+def threaded(env: EnvLike) -> EnvLike:
+    """Async envs, from an id, a factory or a pool of envs that block on I/O.
 
     Each env is built, stepped and closed in one thread of its own.
     """
     factory = factory_of(env)
 
-    async def build() -> ThreadedEnv:
-        threaded_env = ThreadedEnv(factory)
+    async def build(*resource: Any) -> ThreadedEnv:
+        threaded_env = ThreadedEnv(partial(factory, *resource))
         await threaded_env.wait_until_built()
         return threaded_env
 
     build.__qualname__ = label_of(env)
-    return build
+    return env.with_factory(build) if isinstance(env, Pool) else build
 
 
 class _Worker:
@@ -65,6 +67,14 @@ class ThreadedEnv:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._built.result(), name)
+
+    @property
+    def action_masks(self) -> Callable[[], Any] | None:
+        method = mask_method(self._built.result())
+        return None if method is None else partial(self._call, method)
+
+    async def state(self) -> Any:
+        return await self._call(self._built.result().state)
 
     @property
     def unwrapped(self) -> Any:

@@ -4,16 +4,14 @@ import asyncio
 import gc
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing
-from dataclasses import asdict, dataclass, is_dataclass
 from typing import Self
 
-from asyncrl.algorithms.base import Algorithm
-from asyncrl.envs.spaces import Spaces
+from asyncrl.arrays import Array
 from asyncrl.errors import LearnerError
+from asyncrl.learning.config import LearnerConfig
 from asyncrl.models.checkpoint import Checkpoint, acting_weights
-from asyncrl.models.config import Model
 from asyncrl.reporting.stats import LearnerReport
 from asyncrl.tasks import task_group
 from asyncrl.wire.codec import Message
@@ -29,31 +27,16 @@ CREDIT_IN_BATCHES = 2
 TURNS_PER_UPDATE = 6
 
 
-@dataclass(frozen=True)
-class LearnerConfig:
-    env_id: str | None
-    spaces: Spaces
-    algorithm: Algorithm
-    model: Model
-    device: str
-    seed: int
-    cores: int  # that it may use
-    address: str
-    token: bytes  # only peers whose identity starts with this are heard
-
-
 class Learner:
     def __init__(self, config: LearnerConfig, socket: Socket) -> None:
         from asyncrl.learning.trainee import Trainee  # imports torch, which only this process needs
 
         self._config = config
-        self._trainee = Trainee(
-            config.algorithm, config.spaces, config.model, config.device, config.seed, config.cores
-        )
+        self._trainee = Trainee(config)
         self._socket = socket
         self._queue = SegmentQueue()
         self._hub = Hub(socket.send, self._queue.put)
-        self._plan = config.algorithm.plan(1)
+        self._plan = config.algorithm.plan(1, config.model)
         self._changed = asyncio.Event()
         self._limit = 0.0  # it updates while it has trained on fewer steps
         self._version = -1
@@ -108,27 +91,28 @@ class Learner:
         )
 
     async def checkpoint(self) -> bytes:
-        config, algorithm = self._config, self._config.algorithm
-        about: dict[str, object] = {
-            "env_id": config.env_id,
-            "algorithm": type(algorithm).__name__,
-            "hyperparameters": asdict(algorithm) if is_dataclass(algorithm) else {},
-            "trained_steps": self._trained_steps,
-            "updates": self._updates,
-        }
-        tensors = self._trainee.tensors
+        config, tensors = self._config, self._trainee.tensors
+        about = {"trained_steps": self._trained_steps, "updates": self._updates}
         return Checkpoint(config.spaces, config.model, tensors, self._version, about).to_bytes()
 
-    async def restore(self, checkpoint: bytes) -> None:
-        """Go back to a checkpoint's network. It gets a new version: versions never go back."""
-        self._trainee.load(Checkpoint.from_bytes(checkpoint).tensors)
+    async def restore(self, tensors: Mapping[str, Array]) -> None:
+        """Go back to earlier weights. They get a new version: versions never go back."""
+        self._trainee.load(tensors)
         self._publish()
         self._exchange()
 
+    async def resume(
+        self, tensors: Mapping[str, Array], version: int, trained_steps: int, updates: int
+    ) -> None:
+        """Go on from a checkpoint. Call this before any actor connects."""
+        self._version, self._trained_steps, self._updates = version - 1, trained_steps, updates
+        await self.restore(tensors)
+
     def _exchange(self) -> None:
         self._socket.drain(self._receive)
-        self._plan = self._config.algorithm.plan(max(self._hub.envs, 1))
-        credit = CREDIT_IN_BATCHES * self._plan.batch_size - self._queue.steps
+        self._plan = self._config.algorithm.plan(max(self._hub.envs, 1), self._config.model)
+        batches = 1 if self._config.lockstep else CREDIT_IN_BATCHES
+        credit = batches * self._plan.batch_size - self._queue.steps
         self._hub.answer(credit, self._plan.rollout_length)
         self._changed.set()
 
@@ -140,7 +124,7 @@ class Learner:
         started = time.perf_counter()
         segments = self._queue.take(self._plan.batch_size)
         try:
-            self._trainee.update(segments)
+            self._trainee.update(segments, self._trained_steps)
         except LearnerError:
             self._dropped_steps += len(segments)
             raise

@@ -5,35 +5,34 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from asyncrl.algorithms.base import Algorithm, Batch
 from asyncrl.arrays import Array, every
-from asyncrl.envs.spaces import Spaces
-from asyncrl.errors import LearnerError, SettingsError
-from asyncrl.models.config import Model
+from asyncrl.errors import CheckpointError, LearnerError, SettingsError
+from asyncrl.learning.config import LearnerConfig
+from asyncrl.models.batch import Batch
 from asyncrl.wire.segments import Segments
 
 PARAMETERS_PER_THREAD = 100_000  # with fewer, a second thread costs more than it saves
 
 
 class Trainee:
-    def __init__(
-        self, algorithm: Algorithm, spaces: Spaces, model: Model, device: str, seed: int, cores: int
-    ) -> None:
-        torch.manual_seed(seed)
-        self._algorithm = algorithm
-        self.device = _find_device(device)
-        self._network = algorithm.build(spaces, model, self.device)
+    def __init__(self, config: LearnerConfig) -> None:
+        torch.manual_seed(config.seed)
+        self._algorithm = config.algorithm
+        self._reward_limit = config.reward_limit
+        self.device = _find_device(config.device)
+        self._network = config.algorithm.build(config.spaces, config.model, self.device)
         parameters = sum(parameter.numel() for parameter in self._network.parameters())
-        torch.set_num_threads(max(min(cores, parameters // PARAMETERS_PER_THREAD), 1))
+        torch.set_num_threads(max(min(config.cores, parameters // PARAMETERS_PER_THREAD), 1))
         self._live = self._network.state_dict()  # these alias the network's own tensors
         self.tensors = self._snapshot()  # as of the last good update
         self.metrics: dict[str, float] = {}
 
-    def update(self, segments: Segments) -> None:
+    def update(self, segments: Segments, trained_steps: int) -> None:
         """Learn from the segments. If that fails, the network is as it was before."""
         name = type(self._algorithm).__name__
         try:
-            metrics = self._algorithm.update(self._network, self._to_batch(segments))
+            metrics = self._algorithm.update(self._network, self._to_batch(segments, trained_steps))
+            metrics = {key: torch.as_tensor(value).item() for key, value in metrics.items()}
         except Exception as error:
             self.load(self.tensors)
             raise LearnerError(f"{name} raised {type(error).__name__}: {error}") from error
@@ -48,25 +47,38 @@ class Trainee:
         self.metrics = {key: float(value) for key, value in metrics.items()}
 
     def load(self, tensors: Mapping[str, Array]) -> None:
-        self._network.load_state_dict({k: torch.tensor(array) for k, array in tensors.items()})
-        self.tensors = dict(tensors)
+        """Tensors that are missing, as the critic's are when only a policy was saved, are kept."""
+        for name, array in tensors.items():
+            if name not in self._live or self._live[name].shape != array.shape:
+                raise CheckpointError(f"the checkpoint's tensor {name} doesn't fit this network")
+        for name, array in tensors.items():
+            self._live[name].copy_(torch.tensor(array))
+        self.tensors = self._snapshot()
 
     def _snapshot(self) -> dict[str, Array]:
-        return {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self._live.items()}
+        return {
+            name: tensor.to("cpu", copy=True).contiguous().numpy()
+            for name, tensor in self._live.items()
+        }
 
-    def _to_batch(self, segments: Segments) -> Batch:
+    def _to_batch(self, segments: Segments, trained_steps: int) -> Batch:
         def tensor(array: Array) -> torch.Tensor:
             return torch.from_numpy(array).to(self.device)
 
+        last = segments.length.cumsum() - 1
+        first = np.roll(segments.terminated, 1)
+        first[last + 1 - segments.length] = True
         return Batch(
             observation=tensor(segments.observation),
             action=tensor(segments.action),
             log_prob=tensor(segments.log_prob),
-            reward=tensor(segments.reward),
+            reward=tensor(segments.reward.clip(-self._reward_limit, self._reward_limit)),
             terminated=tensor(segments.terminated),
-            last=tensor(segments.length.cumsum() - 1),
+            first=tensor(first),
+            last=tensor(last),
             next_observation=tensor(segments.next_observation),
             longest=int(segments.length.max()),
+            trained_steps=trained_steps,
         )
 
 

@@ -2,27 +2,29 @@
 
 import json
 import os
-import secrets
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
 from asyncrl.arrays import Array
-from asyncrl.envs.spaces import Spaces, shape_of, space_from_arrays, space_to_arrays
-from asyncrl.errors import CheckpointError
-from asyncrl.models.config import Model
+from asyncrl.envs.layout import STATE
+from asyncrl.envs.spaces import Spaces, describe, rebuild
+from asyncrl.errors import CheckpointError, SettingsError
+from asyncrl.files import PathLike, write_atomically
+from asyncrl.models.config import CUSTOM, Model, as_model
 from asyncrl.models.policy import Policy
 
 FORMAT_VERSION = 1
 LATEST = "latest.safetensors"  # in a run folder
 ACTING = "policy."
 
-PathLike = str | os.PathLike[str]
+Place = PathLike | IO[bytes]  # a file, a run folder or a binary stream
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,38 @@ class Checkpoint:
     tensors: Mapping[str, Array]  # the names of those that act start with ACTING
     version: int  # of the policy
     about: Mapping[str, Any]  # the env's id, the algorithm and the counters
+    name: str = field(default="the data", compare=False)  # where it was read from
 
     @property
     def policy(self) -> Policy:
         return Policy(self.spaces, self.model, acting_weights(self.tensors))
 
+    def tried_policy(self) -> Policy:
+        """Fail now, and not at the first action, if the weights don't fit the description."""
+        policy = self.policy
+        layout = policy.layout
+        with _blamed_on(self.name, self.model):
+            fields = layout.observation.blank(1)
+            if layout.initial_state is not None:
+                fields[STATE] = layout.initial_state[None]
+            parameters, _ = policy.forward(fields)
+            if parameters.shape != (1, layout.actions.logits + 2 * layout.actions.reals):
+                raise ValueError("its weights don't fit its action space")
+        return policy
+
     def to_bytes(self) -> bytes:
         tensors = {f"network.{name}": tensor for name, tensor in self.tensors.items()}
-        for role, space in vars(self.spaces).items():
-            tensors |= {f"{role}.{name}": a for name, a in space_to_arrays(space).items()}
+
+        def store(array: Array) -> str:
+            tensors[name := f"space.{len(tensors) - len(self.tensors)}"] = array
+            return name
+
+        spaces = {role: s for role, s in vars(self.spaces).items() if role.endswith("_space")}
         description = {
             "format_version": FORMAT_VERSION,
-            "model": asdict(self.model),
+            "spaces": {role: describe(s, store) for role, s in spaces.items() if s is not None},
+            "masked": self.spaces.masked,
+            "model": self.model.describe(),
             "policy_version": self.version,
             "about": self.about,
         }
@@ -53,8 +75,9 @@ class Checkpoint:
         )
 
     @classmethod
-    def from_bytes(cls, data: bytes, name: str = "the data") -> "Checkpoint":
-        try:
+    def from_bytes(cls, data: bytes, model: Model | None, name: str = "the data") -> "Checkpoint":
+        """`model` supplies the encoder, if the checkpoint's was the user's own."""
+        with _blamed_on(name, None):
             tensors = safetensors.numpy.load(data)
             header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
             description = json.loads(header["__metadata__"]["asyncrl"])
@@ -63,31 +86,54 @@ class Checkpoint:
                     f"{name} has checkpoint format {description['format_version']}, and this "
                     f"asyncrl reads up to {FORMAT_VERSION}; upgrade asyncrl"
                 )
-            checkpoint = cls(
-                spaces=Spaces(
-                    space_from_arrays(_under("observation_space.", tensors)),
-                    space_from_arrays(_under("action_space.", tensors)),
-                ),
-                model=Model(**description["model"]),
-                tensors=_under("network.", tensors),
+            fields = dict(description["model"])
+            if fields["encoder"] == CUSTOM:
+                if model is None or not model.is_custom:
+                    raise CheckpointError(
+                        f"{name} was trained with your own module, whose code a checkpoint never "
+                        "holds; supply it again, as in asyncrl.load(path, model=MyEncoder())"
+                    )
+                fields["encoder"] = model.encoder
+            network = _under("network.", tensors)
+            if not all(np.isfinite(weight).all() for weight in acting_weights(network).values()):
+                raise ValueError("its weights are not finite")
+            spaces = {role: rebuild(s, tensors) for role, s in description["spaces"].items()}
+            return cls(
+                spaces=Spaces(masked=bool(description["masked"]), **spaces),
+                model=Model(**fields),
+                tensors=network,
                 version=int(description["policy_version"]),
                 about=dict(description["about"]),
+                name=name,
             )
-            _try_out(checkpoint.policy)
-        except (SafetensorError, LookupError, TypeError, ValueError, RecursionError) as error:
-            raise CheckpointError(
-                f"{name} is damaged or is not an asyncrl checkpoint ({error!r})"
-            ) from error
-        return checkpoint
 
     @classmethod
-    def read(cls, path: PathLike) -> "Checkpoint":
-        """The checkpoint in a file, or the latest one in a run folder."""
-        file = _file_at(path)
+    def read(cls, place: Place, model: Model | None = None) -> "Checkpoint":
+        """The checkpoint in a file or a stream, or the latest one in a run folder."""
+        if hasattr(place, "read"):
+            with _stream_errors():
+                data = bytes(memoryview(place.read()))
+            return cls.from_bytes(data, model, "the stream")
+        file = _file_at(place)
         try:
-            return cls.from_bytes(file.read_bytes(), str(file))
+            return cls.from_bytes(file.read_bytes(), model, str(file))
         except OSError as error:
             raise CheckpointError(f"can't read the checkpoint {file}: {error.strerror}") from error
+
+    def write(self, place: Place) -> None:
+        data = self.to_bytes()
+        if hasattr(place, "write"):
+            with _stream_errors():
+                place.write(data)
+        else:
+            write_atomically(_file_at(place), data)
+
+    def require_for(self, spaces: Spaces, model: Model | None) -> None:
+        if self.spaces != spaces:
+            raise SettingsError(f"{self.name} is for {self.spaces}, not {spaces}")
+        held, wanted = self.model.describe(), (model or self.model).describe()
+        if differences := [f"{k}={held[k]!r}" for k in held if held[k] != wanted[k]]:
+            raise SettingsError(f"{self.name} holds a different model: {', '.join(differences)}")
 
 
 def acting_weights(tensors: Mapping[str, Array]) -> dict[str, Array]:
@@ -95,30 +141,44 @@ def acting_weights(tensors: Mapping[str, Array]) -> dict[str, Array]:
     return _under(ACTING, tensors)
 
 
-def load(path: PathLike) -> Policy:
-    """The policy in a checkpoint file or a run folder. It needs no env and no torch."""
-    return Checkpoint.read(path).policy
+def load(path: Place, *, model: object = None) -> Policy:
+    """The policy in a checkpoint file, a run folder or a binary stream. It needs no env.
+
+    If it was trained with your own module, pass one like it as `model`.
+    """
+    return Checkpoint.read(path, None if model is None else as_model(model)).tried_policy()
 
 
-def write_atomically(path: PathLike, data: bytes) -> None:
-    """Replace the file only once the new one is whole and on disk."""
-    file = _file_at(path).resolve()
-    partial = file.parent / f".{secrets.token_hex(8)}.partial"
+@contextmanager
+def _blamed_on(name: str, model: Model | None) -> Iterator[None]:
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("xb") as stream:
-                stream.write(data)
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise CheckpointError(f"can't write the checkpoint {file}: {error.strerror}") from error
+        yield
+    except CheckpointError:
+        raise
+    except (
+        SafetensorError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        AssertionError,
+        RuntimeError,
+    ) as error:
+        cause = "is damaged or is not an asyncrl checkpoint"
+        if model is not None and model.is_custom:
+            cause = "doesn't fit the module that was given as its model"
+        raise CheckpointError(f"{name} {cause} ({error!r})") from error
 
 
-def _file_at(path: PathLike) -> Path:
+@contextmanager
+def _stream_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, TypeError, ValueError) as error:
+        raise CheckpointError(f"a checkpoint needs an open binary stream ({error!r})") from error
+
+
+def _file_at(path: object) -> Path:
     """The path itself, or if it names a folder, the latest checkpoint there."""
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"a checkpoint's path must be a str or a Path, not {path!r:.80}")
@@ -128,11 +188,3 @@ def _file_at(path: PathLike) -> Path:
 
 def _under(prefix: str, tensors: Mapping[str, Array]) -> dict[str, Array]:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-
-
-def _try_out(policy: Policy) -> None:
-    """Fail now, and not at the first action, if the weights don't fit the description."""
-    if not all(np.isfinite(weight).all() for weight in policy.weights.values()):
-        raise ValueError("its weights are not finite")
-    space = policy.observation_space
-    policy.act(np.full(shape_of(space), getattr(space, "start", 0)))

@@ -1,26 +1,106 @@
 """The user's description of a network."""
 
+from __future__ import annotations
+
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from asyncrl.errors import SettingsError, require_int
+import numpy as np
+from gymnasium.spaces import Box
+
+from asyncrl.envs.fields import Leaf
+from asyncrl.envs.layout import Layout
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import SettingsError, require_int, require_one_of
+
+if TYPE_CHECKING:
+    from torch import nn
 
 CLIP = 10.0  # normalised observations stay within this many standard deviations
+CUSTOM = "custom"  # stands for the user's module where a model is described
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """Separate actor and critic MLPs, each with these hidden layers."""
+    """How to build a network for an env's spaces. docs/models.md describes each field."""
 
-    hidden: Sequence[int] = (64, 64)
+    hidden: Sequence[int] | None = None
     activation: Literal["tanh", "relu"] = "tanh"
+    encoder: Literal["auto", "mlp", "cnn"] | nn.Module = "auto"
+    memory: Literal["gru", "lstm"] | None = None
+    memory_size: int = 64
+    critic: Literal["auto", "separate", "shared", "central"] = "auto"
+    max_items: int = 32
+    normalize: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.hidden, tuple | list) or not self.hidden:
-            raise SettingsError(f"hidden must list one or more layer sizes, not {self.hidden!r}")
-        for size in self.hidden:
-            require_int("each size in hidden", size)
-        object.__setattr__(self, "hidden", tuple(map(int, self.hidden)))
-        if self.activation not in ("tanh", "relu"):
-            raise SettingsError(f"activation must be 'tanh' or 'relu', not {self.activation!r}")
+        if self.hidden is not None:
+            if not isinstance(self.hidden, tuple | list):
+                raise SettingsError(f"hidden must list layer sizes, not {self.hidden!r}")
+            for size in self.hidden:
+                require_int("each size in hidden", size)
+            object.__setattr__(self, "hidden", tuple(map(int, self.hidden)))
+        require_one_of("activation", self.activation, ("tanh", "relu"))
+        if not is_module(self.encoder):
+            require_one_of("encoder, unless it is a torch module,", self.encoder, _ENCODERS)
+        require_one_of("memory", self.memory, (None, "gru", "lstm"))
+        require_one_of("critic", self.critic, ("auto", "separate", "shared", "central"))
+        require_one_of("normalize", self.normalize, (True, False))
+        for name in ("memory_size", "max_items"):
+            require_int(name, getattr(self, name))
+            object.__setattr__(self, name, int(getattr(self, name)))
+
+    @property
+    def is_custom(self) -> bool:
+        return not isinstance(self.encoder, str)
+
+    def describe(self) -> dict[str, Any]:
+        """The fields, as JSON holds them."""
+        hidden = None if self.hidden is None else list(self.hidden)
+        return vars(self) | {"hidden": hidden} | ({"encoder": CUSTOM} if self.is_custom else {})
+
+    def layout(self, spaces: Spaces) -> Layout:
+        vectors = {None: 0, "gru": 1, "lstm": 2}[self.memory]
+        state = np.zeros(vectors * self.memory_size, np.float32) if vectors else None
+        return Layout(spaces, self.max_items, state)
+
+    def sees_image(self, leaf: Leaf) -> bool:
+        """Whether this leaf is a picture, to be normalised by channel and convolved."""
+        shape = leaf.shape
+        if self.encoder == "mlp" or not isinstance(leaf.space, Box) or not 2 <= len(shape) <= 4:
+            return False
+        if shape != leaf.own_shape:  # an item of a Sequence
+            return False
+        height, width = (shape[axis] for axis in image_axes(shape))
+        if len(shape) == 2:
+            return self.encoder == "cnn" or (leaf.dtype == np.uint8 and min(shape) >= 16)
+        return self.encoder == "cnn" or min(height, width) >= 5
+
+
+def image_axes(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The axes of height and width. The others are channels, or a stack of frames."""
+    if len(shape) == 2:
+        return 0, 1
+    first, middle, last = shape[-3:]
+    channels_first = middle == last if middle in (first, last) else first < last
+    start = len(shape) - 3 + channels_first
+    return start, start + 1
+
+
+def is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")  # whoever has a module has imported torch
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def as_model(model: object) -> Model:
+    """A `Model`, from one or from a module to use as its encoder."""
+    if is_module(model):
+        return Model(encoder=model)  # type: ignore[arg-type]
+    if not isinstance(model, Model):
+        raise SettingsError(f"model must be an asyncrl.Model or a torch module, not {model!r:.80}")
+    return model
+
+
+_ENCODERS = ("auto", "mlp", "cnn")

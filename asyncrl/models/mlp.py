@@ -11,30 +11,43 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-ROWS_IN_CACHE = 1024  # on a CPU, more than this go through the layers in parts
 _MINUS_ONE = torch.tensor(-1.0)
 
 
 class MLP(nn.Module):
     """From [rows, inputs], or from indices that stand for one-hot rows, to [outputs, rows]."""
 
-    def __init__(self, sizes: Sequence[int], activation: str, output_gain: float) -> None:
+    def __init__(self, sizes: Sequence[int], activation: str, output_gain: float | None) -> None:
+        """Without an `output_gain`, the last layer is a hidden one like the others."""
         super().__init__()
-        gains = [math.sqrt(2)] * (len(sizes) - 2) + [output_gain]
+        gains = [math.sqrt(2)] * (len(sizes) - 2)
+        gains.append(math.sqrt(2) if output_gain is None else output_gain)
         self.weights = nn.ParameterList(
             nn.init.orthogonal_(torch.empty(outputs, inputs), gain)
             for (inputs, outputs), gain in zip(pairwise(sizes), gains, strict=True)
         )
         self.biases = nn.ParameterList(torch.zeros(size, 1) for size in sizes[1:])
-        self._tensors = [*self.weights, *self.biases]
         self._tanh = activation == "tanh"
+        self._activate_output = output_gain is None
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(x) > ROWS_IN_CACHE and not x.is_cuda:
-            return torch.cat([self.forward(part) for part in torch.split(x, ROWS_IN_CACHE)], dim=1)
-        output: Tensor = _Layers.apply(x, self._tanh, *self._tensors)  # type: ignore[no-untyped-call]
-        return output
+        activation = torch.tanh if self._tanh else torch.relu
+        if not self._tensors[0].requires_grad:  # acting or exporting, where plain steps serve best
+            depth = len(self._tensors) // 2
+            for layer in range(depth):
+                weight, bias = self._tensors[layer], self._tensors[depth + layer][:, 0]
+                x = activation(x) if layer else x
+                x = F.linear(x, weight, bias) if x.is_floating_point() else weight.t()[x] + bias
+            x = x.t()
+        else:
+            x = _Layers.apply(x, self._tanh, *self._tensors)  # type: ignore[no-untyped-call]
+        return activation(x) if self._activate_output else x
+
+    @property
+    def _tensors(self) -> list[Any]:
+        return [*self.weights._parameters.values(), *self.biases._parameters.values()]
 
 
 class _Layers(torch.autograd.Function):

@@ -21,9 +21,10 @@ class Adam(nn.Module):
     def __init__(self, *groups: nn.Module) -> None:
         """Each module is a group, with a learning rate of its own."""
         super().__init__()
-        self._tensors = [parameter for group in groups for parameter in group.parameters()]
-        self._sizes = [sum(part.numel() for part in group.parameters()) for group in groups]
-        flat = nn.utils.parameters_to_vector(self._tensors).detach()
+        trained = [[p for p in group.parameters() if p.requires_grad] for group in groups]
+        self._tensors = [parameter for group in trained for parameter in group]
+        self._sizes = [sum(parameter.numel() for parameter in group) for group in trained]
+        flat = torch.cat([parameter.detach().ravel() for parameter in self._tensors])
         nn.utils.vector_to_parameters(flat, self._tensors)
         self.register_buffer("steps", flat.new_zeros(len(groups)))
         self.register_buffer("momentum", torch.zeros_like(flat))
@@ -33,7 +34,8 @@ class Adam(nn.Module):
 
     def step(self, loss: Tensor, learning_rates: Sequence[float], max_grad_norm: float) -> None:
         """Descend on `loss`, with the norm of the whole gradient clipped."""
-        gradient = torch.cat([part.ravel() for part in torch.autograd.grad(loss, self._tensors)])
+        gradients = torch.autograd.grad(loss, self._tensors, materialize_grads=True)
+        gradient = torch.cat([part.ravel() for part in gradients])
         gradient /= (torch.linalg.vector_norm(gradient) / max_grad_norm).clamp_(min=1)
         parts = zip(self._groups, torch.split(gradient, self._sizes), learning_rates, strict=True)
         for (weights, momentum, variance, steps), part, learning_rate in parts:

@@ -1,72 +1,159 @@
-"""The acting half of a network, evaluated in numpy.
+"""The acting half of a network."""
 
-At the sizes that actors run, torch spends most of a forward pass on dispatch, and importing it
-would cost each process over a second. `network.PolicyNetwork` is the trainable twin of this.
-"""
-
+import threading
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, final
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 from asyncrl.arrays import Array
-from asyncrl.envs.spaces import Spaces, to_batch
+from asyncrl.envs.actions import MASK
+from asyncrl.envs.fields import Fields, Leaf
+from asyncrl.envs.spaces import Spaces, choices_of
+from asyncrl.files import PathLike
 from asyncrl.models.config import CLIP, Model
-from asyncrl.models.samplers import Sampler, sampler_for
+from asyncrl.models.samplers import Dice, Sampler
+
+if TYPE_CHECKING:
+    from asyncrl.models.network import PolicyNetwork
 
 
 @final
 class Policy:
-    """An immutable policy: weights, normaliser and spaces."""
+    """An immutable policy: weights, normalisers and spaces.
 
-    initial_state: Array | None = None
+    An MLP is evaluated in numpy. At the sizes that actors run, torch spends most of such a forward
+    pass on dispatch, and importing it would cost each process over a second.
+    """
 
     def __init__(self, spaces: Spaces, model: Model, weights: Mapping[str, Array]) -> None:
+        self.spaces = spaces
         self.observation_space = spaces.observation_space
         self.action_space = spaces.action_space
         self.model = model
         self.weights = weights
-        self._spaces = spaces
+        self.layout = model.layout(spaces)
+        tree = self.layout.observation
+        self.needs_torch = bool(
+            model.is_custom
+            or model.memory
+            or tree.sequences
+            or any(map(model.sees_image, tree.arrays))
+        )
+        self._engine = _TorchEngine()  # shared with the policies that `with_weights` makes
+        self._dice: dict[Sampler, Dice] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Policy, (self.spaces, self.model, self.weights)
 
     def with_weights(self, weights: Mapping[str, Array]) -> "Policy":
-        return Policy(self._spaces, self.model, weights)
+        policy = object.__new__(Policy)
+        vars(policy).update(vars(self), weights=weights)
+        vars(policy).pop("_layers", None)
+        return policy
 
-    def act(self, observation: Any, deterministic: bool = True) -> tuple[Any, None]:
-        """The action for one observation or a batch, and the recurrent state (there is none)."""
-        batch, single = to_batch(self.observation_space, observation)
-        parameters, _ = self.forward(batch, None)
-        samples, _ = self._sampler.sample(parameters, float(not deterministic))
-        actions = self._sampler.to_actions(samples)
-        return (actions[0] if single else actions), None
+    def act(
+        self,
+        observation: Any,
+        deterministic: bool = True,
+        *,
+        state: Array | None = None,
+        action_mask: Any = None,
+        sampler: Sampler = Sampler(),
+    ) -> tuple[Any, Array | None]:
+        """The action for one observation or a batch, and the recurrent state to pass with the next.
 
-    def forward(self, observations: Array, state: Array | None) -> tuple[Array, None]:
-        """The parameters of each row's action distribution."""
+        Leave `state` out at the start of an episode.
+        """
+        actions = self.layout.actions
+        fields, single = self.layout.request(observation, action_mask, state)
+        parameters, state = self.forward(fields)
+        if sampler not in self._dice:
+            self._dice.clear()
+            self._dice[sampler] = Dice(actions, sampler, seed=None)
+        dice = self._dice[sampler]
+        if MASK in fields:
+            dice.mask(parameters, fields[MASK])
+        samples, _ = dice.roll(parameters, np.full((len(parameters), 1), not deterministic))
+        chosen = actions.from_samples(samples)
+        if single:
+            return chosen[0], None if state is None else state[0]
+        return actions.batched(chosen), state
+
+    def export(self, path: PathLike) -> tuple[list[str], list[str]]:
+        """Write it as ONNX, checked in onnxruntime. Returns the names of its inputs and outputs."""
+        from asyncrl.models.export import export
+        from asyncrl.models.network import PolicyNetwork
+
+        network = PolicyNetwork.restored(self.spaces, self.model, self.weights)
+        return export(network, Path(path).expanduser())
+
+    def forward(self, fields: Fields) -> tuple[Array, Array | None]:
+        """New arrays: each row's distribution parameters, and its next recurrent state."""
+        if self.needs_torch:
+            return self._engine.forward(self, fields)
+        leaves = self.layout.observation.leaves
         (weight, bias), *rest = self._layers
-        if isinstance(self.observation_space, Box):
-            x = observations.reshape(len(observations), -1) - self.weights["normalizer.mean"]
-            x *= self.weights["normalizer.scale"]
-            x = np.maximum(np.minimum(x, CLIP, out=x), -CLIP, out=x).astype(np.float32).dot(weight)
+        if len(leaves) > 1:
+            features = [self._features(i, leaf, fields[leaf.name]) for i, leaf in enumerate(leaves)]
+            x = np.concatenate(features, axis=1).dot(weight)
+        elif isinstance(leaves[0].space, Discrete):
+            x = weight[fields[leaves[0].name] - leaves[0].space.start]
         else:
-            x = weight[observations - self.observation_space.start]
+            x = self._features(0, leaves[0], fields[leaves[0].name]).dot(weight)
         x += bias
         for weight, bias in rest:
             x = np.tanh(x, out=x) if self.model.activation == "tanh" else np.maximum(x, 0, out=x)
             x = x.dot(weight)
             x += bias
-        if isinstance(self.action_space, Box):
+        if self.layout.actions.reals:
             x = np.concatenate([x, self.weights["log_std"][None].repeat(len(x), 0)], axis=1)
         return x, None
 
-    @cached_property
-    def _sampler(self) -> Sampler:
-        return sampler_for(self.action_space, seed=None)
+    def _features(self, index: int, leaf: Leaf, values: Array) -> Array:
+        """As `inputs.Inputs` and `encoders.Flat` make them."""
+        x = values.reshape(len(values), -1)
+        if leaf.is_categorical:
+            counts, first = choices_of(leaf.space)
+            one_hot = np.zeros((len(x), counts.sum()), np.float32)
+            one_hot[
+                np.arange(len(x))[:, None], x.astype(int) + (counts.cumsum() - counts - first)
+            ] = 1
+            return one_hot
+        if isinstance(leaf.space, Box) and self.model.normalize:
+            x = x - self.weights[f"inputs.moments.{index}.mean"]
+            x *= self.weights[f"inputs.moments.{index}.scale"]
+            np.maximum(np.minimum(x, CLIP, out=x), -CLIP, out=x)
+        return x.astype(np.float32)
 
     @cached_property
     def _layers(self) -> list[tuple[Array, Array]]:
         """Weights as [inputs, outputs], and biases as [outputs]."""
         return [
-            (self.weights[f"actor.weights.{i}"].T, self.weights[f"actor.biases.{i}"][:, 0])
-            for i in range(len(self.model.hidden) + 1)
+            (self.weights[f"{mlp}.weights.{i}"].T, self.weights[f"{mlp}.biases.{i}"][:, 0])
+            for mlp in ("trunk", "actor")
+            for i in range(sum(name.startswith(f"{mlp}.weights.") for name in self.weights))
         ]
+
+
+class _TorchEngine:
+    """One network, built at first use, which takes the weights of whichever policy calls it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._network: PolicyNetwork | None = None
+        self._loaded: Mapping[str, Array] | None = None
+
+    def forward(self, policy: Policy, fields: Fields) -> tuple[Array, Array | None]:
+        from asyncrl.models.network import PolicyNetwork
+
+        with self._lock:
+            if self._network is None:
+                self._network = PolicyNetwork.restored(policy.spaces, policy.model, policy.weights)
+            elif self._loaded is not policy.weights:
+                self._network.load(policy.weights)
+            self._loaded = policy.weights
+            return self._network.evaluate(fields)

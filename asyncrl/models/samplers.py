@@ -1,80 +1,90 @@
-"""From a distribution's parameters to samples, and from samples to actions of the env's space."""
+"""From a distribution's parameters to samples."""
 
 import math
-from typing import Any, Protocol
+from dataclasses import dataclass
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
 
 from asyncrl.arrays import Array
-from asyncrl.envs.spaces import Space
+from asyncrl.envs.actions import Actions
+from asyncrl.errors import require_number, require_one_of
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
-WIDEST_RANGE = 1e9  # wider bounds are stand-ins for infinity, such as float32's maximum
+# The logit of a masked action. It swallows any noise and any log(n) that is added to it, so a
+# choice with nothing allowed takes its first value, with a log-probability of exactly 0.
+FORBIDDEN = -1e30
 
 
-class Sampler(Protocol):
-    size: int  # parameters per row
+@dataclass(frozen=True, kw_only=True)
+class Sampler:
+    """How a request that isn't deterministic is answered. By default, as in training."""
 
-    def sample(self, parameters: Array, explore: Array | float) -> tuple[Array, Array]:
+    argmax: bool = False  # choices take their likeliest value, and are not drawn from the softmax
+    epsilon: float = 0.0  # the chance that a choice is instead uniform over its allowed values
+    noise: float = 1.0  # scales the standard deviation of real actions
+
+    def __post_init__(self) -> None:
+        require_one_of("argmax", self.argmax, (True, False))
+        require_number("epsilon", self.epsilon, 0, 1)
+        require_number("noise", self.noise, 0)
+
+
+class Dice:
+    """Draws samples. Parameters are logits, then means, then log standard deviations."""
+
+    def __init__(self, actions: Actions, sampler: Sampler, seed: int | None) -> None:
+        self.size = actions.logits + 2 * actions.reals  # parameters per row
+        self._actions = actions
+        self._sampler = sampler
+        self._rng = np.random.default_rng(seed)
+
+    def mask(self, parameters: Array, allowed: Array) -> None:
+        parameters[:, : self._actions.logits][~allowed] = FORBIDDEN
+
+    def roll(self, parameters: Array, explore: Array | None) -> tuple[Array, Array]:
         """Samples and their log-probabilities. Rows where `explore` ([n, 1]) is 0 get the mode."""
+        pieces = []
+        for width, size, span, _ in self._actions.choices:
+            if width == 1:
+                pieces.append(self._choose(parameters[:, span], explore))
+                continue
+            each = None if explore is None else explore.repeat(width, 0)
+            indices, log_probs = self._choose(parameters[:, span].reshape(-1, size), each)
+            pieces.append((indices.reshape(-1, width), log_probs.reshape(-1, width).sum(1)))
+        if self._actions.reals:
+            pieces.append(self._draw(parameters[:, self._actions.logits :], explore))
+        if len(pieces) == 1:
+            return pieces[0]
+        samples = np.column_stack([samples for samples, _ in pieces]).astype(np.float32)
+        return samples, np.sum([log_probs for _, log_probs in pieces], 0)
 
-    def to_actions(self, samples: Array) -> Array:
-        """New actions that belong to the space."""
+    def _choose(self, logits: Array, explore: Array | None) -> tuple[Array, Array]:
+        if self._sampler.argmax or self._sampler.epsilon:
+            logits = self._reshaped(logits, explore)
+        noise = self._rng.gumbel(size=logits.shape)
+        indices = (logits + (noise if explore is None else explore * noise)).argmax(1)
+        return indices, logits[np.arange(len(indices)), indices] - np.logaddexp.reduce(logits, 1)
 
+    def _reshaped(self, logits: Array, explore: Array | None) -> Array:
+        """The logits of the distribution that the sampler really draws from."""
+        if self._sampler.argmax:
+            own = np.arange(logits.shape[1]) == logits.argmax(1, keepdims=True)
+        else:
+            own = np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))
+        allowed, epsilon = logits > FORBIDDEN / 2, self._sampler.epsilon
+        uniform = allowed / np.maximum(allowed.sum(1, keepdims=True), 1)
+        chances = allowed * (1 - epsilon) * own + epsilon * uniform
+        mixed = np.log(chances, out=np.full(chances.shape, FORBIDDEN), where=chances > 0)
+        return mixed if explore is None else np.where(explore, mixed, logits)
 
-def sampler_for(space: Space, seed: int | None) -> Sampler:
-    rng = np.random.default_rng(seed)
-    return Gaussian(space, rng) if isinstance(space, Box) else Categorical(space, rng)
-
-
-class Categorical:
-    """Parameters are logits."""
-
-    def __init__(self, space: Discrete[Any], rng: np.random.Generator) -> None:
-        self.size = int(space.n)
-        self._space = space
-        self._rng = rng
-
-    def sample(self, parameters: Array, explore: Array | float) -> tuple[Array, Array]:
-        samples = (parameters + explore * self._rng.gumbel(size=parameters.shape)).argmax(1)
-        chosen = parameters[np.arange(len(samples)), samples]
-        return samples, chosen - np.logaddexp.reduce(parameters, 1)
-
-    def to_actions(self, samples: Array) -> Array:
-        actions: Array = (samples + self._space.start).astype(self._space.dtype, copy=False)
-        return actions
-
-
-class Gaussian:
-    """Parameters are the means, then the log standard deviations.
-
-    Where an action is bounded, samples from -1 to 1 span its range, whatever its units.
-    """
-
-    def __init__(self, space: Box, rng: np.random.Generator) -> None:
-        self.size = 2 * space.low.size
-        self._space = space
-        self._rng = rng
-        low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
-        bounded = high / 2 - low / 2 < WIDEST_RANGE / 2
-        start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        self._scale = (end - start) / 2
-        self._centre = np.clip((end + start) / 2, low, high)
-        self._low, self._high = low, high
-
-    def sample(self, parameters: Array, explore: Array | float) -> tuple[Array, Array]:
-        mean, log_std = parameters[:, : self.size // 2], parameters[:, self.size // 2 :]
+    def _draw(self, parameters: Array, explore: Array | None) -> tuple[Array, Array]:
+        mean, log_std = parameters[:, : self._actions.reals], parameters[:, self._actions.reals :]
+        if not self._sampler.noise:
+            return mean, 0 * mean.sum(1)  # which passes on a NaN
+        if self._sampler.noise != 1:
+            log_std = log_std + math.log(self._sampler.noise)
         std = np.exp(log_std)
-        samples = mean + explore * std * self._rng.standard_normal(mean.shape, np.float32)
+        spread = std if explore is None else explore * std
+        samples = mean + spread * self._rng.standard_normal(mean.shape, np.float32)
         noise = (samples - mean) / std  # after rounding, as the learner will find it
         return samples, (-0.5 * noise * noise - log_std - LOG_SQRT_2PI).sum(1)
-
-    def to_actions(self, samples: Array) -> Array:
-        actions = np.minimum(
-            np.maximum(self._centre + self._scale * samples, self._low), self._high
-        )
-        if self._space.low.dtype.kind != "f":
-            actions = actions.round()
-        shaped: Array = actions.astype(self._space.dtype).reshape(-1, *self._space.shape)
-        return shaped

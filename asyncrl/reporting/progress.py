@@ -1,7 +1,7 @@
-"""Progress for the command line: a live display on a terminal, log lines anywhere else."""
+"""Progress: a live display on a terminal, log lines anywhere else."""
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
 import structlog
@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from asyncrl.reporting.stats import Stats
+from asyncrl.tasks import gather
 
 
 class Display:
@@ -25,7 +26,13 @@ class Display:
             processors=[structlog.processors.TimeStamper(fmt="iso"), renderer],
         )
 
-    async def follow(self, updates: AsyncIterator[Stats], total_steps: int | None) -> None:
+    async def follow(
+        self, training: Awaitable[Stats], updates: AsyncIterator[Stats], total_steps: int | None
+    ) -> None:
+        """Await a run, and show its progress meanwhile."""
+        await gather([lambda: self._show(updates, total_steps), lambda: training])
+
+    async def _show(self, updates: AsyncIterator[Stats], total_steps: int | None) -> None:
         if self._is_terminal:
             await _show_live(updates, total_steps)
             return
@@ -33,7 +40,8 @@ class Display:
             self.log.info(
                 "progress",
                 trained_steps=stats.trained_steps,
-                mean_return=None if stats.mean_return is None else round(stats.mean_return, 2),
+                mean_return=stats.mean_return and round(stats.mean_return, 2),
+                evaluation_return=stats.evaluation_return and round(stats.evaluation_return, 2),
                 episodes=stats.episodes,
                 steps_per_second=round(stats.steps_per_second),
                 policy_lag=round(stats.policy_lag, 1),

@@ -1,10 +1,13 @@
 """What each process reports, and the statistics that the reports add up to."""
 
+import math
 import statistics
 import time
-from collections import deque
-from collections.abc import Mapping
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+
+from asyncrl.reporting.metrics import Metrics
 
 RECENT_EPISODES = 100
 RATE_SECONDS = 2.0  # the window of `steps_per_second`
@@ -18,6 +21,8 @@ class CrewReport:
     dropped_steps: int = 0
     episodes: int = 0
     recent_returns: list[float] = field(default_factory=list)
+    events: dict[str, int] = field(default_factory=dict)  # counts, of values from infos
+    recent_events: dict[str, list[float]] = field(default_factory=dict)
     inference_seconds: float = 0.0
     blocked_seconds: float = 0.0
 
@@ -46,6 +51,7 @@ class Stats:
     updates: int
     episodes: int
     mean_return: float | None
+    evaluation_return: float | None
     steps_per_second: float
     actors: int
     restarts: int
@@ -58,12 +64,33 @@ class Stats:
     update_seconds: float
     drop_reasons: Mapping[str, int]
     metrics: Mapping[str, float]
+    user_metrics: Mapping[str, float]
+
+    def figures(self) -> dict[str, float]:
+        """Every finite number here, under the name that it is logged by."""
+        figures = {name: v for name, v in vars(self).items() if type(v) in (int, float)}
+        for group, values in (("train", self.metrics), ("user", self.user_metrics)):
+            figures |= {f"{group}/{name}": value for name, value in values.items()}
+        return {name: value for name, value in figures.items() if math.isfinite(value)}
+
+
+@dataclass(frozen=True)
+class History:
+    """The counts that a checkpoint carries, besides the learner's."""
+
+    steps: int = 0
+    drop_reasons: Mapping[str, int] = field(default_factory=dict)
+    episodes: int = 0
+    recent_returns: Sequence[float] = ()
+    evaluation_return: float | None = None
+    seconds: float = 0.0
+    counters: Mapping[str, float] = field(default_factory=dict)
 
 
 class Ledger:
     """The latest report from each process."""
 
-    def __init__(self, crews: int) -> None:
+    def __init__(self, crews: int, metrics: Metrics | None = None) -> None:
         self._crews = [CrewReport()] * crews
         self._learner = LearnerReport()
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
@@ -71,7 +98,37 @@ class Ledger:
         self._seconds = 0.0  # in finished runs
         self._run_started: float | None = None
         self._progress: deque[tuple[float, int]] = deque(maxlen=256)  # seconds, trained steps
+        self._past = History()
+        self._lost_in_the_past = 0
         self.solved = False
+        self.evaluation_return: float | None = None
+        self.metrics = metrics or Metrics()
+
+    def resume(self, past: History, trained_steps: int) -> None:
+        """Go on from a checkpoint. The steps that were pending then are lost."""
+        accounted = trained_steps + sum(past.drop_reasons.values())
+        self._past = replace(past, steps=max(past.steps, accounted))
+        self._lost_in_the_past = self._past.steps - accounted
+        self._returns.extend(past.recent_returns)
+        self._seconds, self.evaluation_return = past.seconds, past.evaluation_return
+        for name, total in past.counters.items():
+            self.metrics.count(name, total)
+
+    def history(self) -> History:
+        stats = self.stats()
+        return History(
+            steps=stats.steps,
+            drop_reasons=stats.drop_reasons,
+            episodes=stats.episodes,
+            recent_returns=list(self._returns),
+            evaluation_return=self.evaluation_return,
+            seconds=stats.seconds,
+            counters=dict(self.metrics.totals),
+        )
+
+    @property
+    def trained_steps(self) -> int:
+        return self._learner.trained_steps
 
     @property
     def version(self) -> int:
@@ -90,10 +147,14 @@ class Ledger:
         new_episodes = report.episodes - self._crews[index].episodes
         if new_episodes > 0:
             self._returns.extend(report.recent_returns[-new_episodes:])
+        for name, count in report.events.items():
+            if (new := count - self._crews[index].events.get(name, 0)) > 0:
+                for value in report.recent_events[name][-new:]:
+                    self.metrics.event(name, value)
         self._crews[index] = report
 
     def note_learner(self, report: LearnerReport) -> None:
-        if report.updates > self._learner.updates:
+        if report.updates > self._learner.updates and self._run_started is not None:
             now, progress = self._now(), self._progress
             progress.append((now, report.trained_steps))
             while len(progress) > 2 and progress[1][0] < now - RATE_SECONDS:
@@ -111,20 +172,19 @@ class Ledger:
 
     def stats(self) -> Stats:
         crews, learner = self._crews, self._learner
-        drops = {
-            "unusable": sum(crew.dropped_steps for crew in crews),
-            "failed_update": learner.dropped_steps,
-        }
+        drops = Counter(self._past.drop_reasons)
+        drops["unusable"] += sum(crew.dropped_steps for crew in crews)
+        drops["failed_update"] += learner.dropped_steps
         acting = [crew for crew in crews if crew.steps] or crews
-        since, trained_then = self._progress[0] if self._progress else (0.0, 0)
+        since, trained_then = self._progress[0] if self._progress else (0.0, learner.trained_steps)
         seconds = self._now()
-        steps = sum(crew.steps for crew in crews)
+        steps = self._past.steps + sum(crew.steps for crew in crews)
         pending = sum(crew.pending_steps for crew in crews) + learner.pending_steps
-        lost = 0
+        lost = self._lost_in_the_past
         if self._crashed:
             # A dead process can't be counted, so the survivors' counts define what went with it.
             surviving = learner.trained_steps + pending + sum(drops.values())
-            steps = max(steps, surviving)
+            steps = max(steps, surviving + lost)
             lost = steps - surviving
         return Stats(
             steps=steps,
@@ -133,8 +193,9 @@ class Ledger:
             dropped_steps=sum(drops.values()),
             lost_steps=lost,
             updates=learner.updates,
-            episodes=sum(crew.episodes for crew in crews),
+            episodes=self._past.episodes + sum(crew.episodes for crew in crews),
             mean_return=statistics.fmean(self._returns) if self._returns else None,
+            evaluation_return=self.evaluation_return,
             steps_per_second=(learner.trained_steps - trained_then) / max(seconds - since, 1e-9),
             actors=sum(crew.actors for crew in crews),
             restarts=0,
@@ -147,6 +208,7 @@ class Ledger:
             update_seconds=learner.update_seconds,
             drop_reasons={reason: count for reason, count in drops.items() if count},
             metrics=dict(learner.metrics),
+            user_metrics=self.metrics.summary(),
         )
 
     def _now(self) -> float:

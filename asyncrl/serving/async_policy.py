@@ -10,17 +10,21 @@ import anyio
 import numpy as np
 
 from asyncrl.arrays import Array
-from asyncrl.envs.spaces import Spaces, to_batch
+from asyncrl.envs.actions import MASK
+from asyncrl.envs.fields import Fields
 from asyncrl.errors import (
-    ObservationError,
     PolicyError,
     SettingsError,
     UsageError,
+    require_instance,
     require_int,
     require_number,
 )
-from asyncrl.models.checkpoint import Checkpoint, PathLike
-from asyncrl.serving.runner import BatchPolicy, Rows, Runner
+from asyncrl.models.checkpoint import Checkpoint, Place
+from asyncrl.models.policy import Policy
+from asyncrl.models.samplers import Sampler
+from asyncrl.serving.foreign import BatchPolicy, Foreign
+from asyncrl.serving.runner import Rows, Runner, Served
 from asyncrl.tasks import off_loop
 from asyncrl.wire.weights import PolicyState
 
@@ -39,16 +43,16 @@ class Decision(NamedTuple):
 
 
 class Distribution(NamedTuple):
-    parameters: Array  # logits; or for a Box, means and then log standard deviations
+    parameters: Array  # logits, then means, then log standard deviations
     version: int
     state: Array | None
 
 
 @dataclass(slots=True)
 class _Request:
-    observations: Array
+    fields: Fields
+    rows: int
     explore: bool
-    state: Array | None
     answer: asyncio.Future[tuple[Rows, int]]  # the batch's rows, and the first that is this one's
 
 
@@ -61,21 +65,24 @@ class AsyncPolicy:
 
     def __init__(
         self,
-        policy: BatchPolicy,
+        policy: Policy | BatchPolicy,
         autobatch_size: int = 128,
         *,
         max_wait: float = 0.002,
+        sampler: Sampler = Sampler(),
         seed: int | None = None,
     ) -> None:
-        if not isinstance(policy, BatchPolicy):
+        if not isinstance(policy, Policy | BatchPolicy):
             raise SettingsError(
                 "policy must come from asyncrl.load, or have observation_space, action_space, "
                 f"weights, initial_state, forward and with_weights; {policy!r:.80} doesn't"
             )
         require_int("autobatch_size", autobatch_size)
         require_number("max_wait", max_wait, 0)
-        self._spaces = Spaces(policy.observation_space, policy.action_space)
-        self._runner = Runner(policy, seed)
+        require_instance("sampler", sampler, Sampler)
+        served = policy if isinstance(policy, Policy) else Foreign(policy)
+        self._layout = served.layout
+        self._runner = Runner(served, sampler, seed)
         self._autobatch_size = autobatch_size
         self._max_wait = max_wait
         self._agents = 0
@@ -86,19 +93,32 @@ class AsyncPolicy:
         self._server: asyncio.Task[None] | None = None  # lives only while a batch is due
 
     async def action(
-        self, observation: Any, deterministic: bool = False, *, state: Array | None = None
+        self,
+        observation: Any,
+        deterministic: bool = False,
+        *,
+        state: Array | None = None,
+        action_mask: Any = None,
     ) -> Decision:
         """The action for one observation, or the actions for a batch of them."""
-        rows, mine = await self._ask(observation, not deterministic, state)
-        log_prob = float(rows.log_probs[mine]) if isinstance(mine, int) else rows.log_probs[mine]
-        next_state = None if rows.state is None else rows.state[mine]
-        return Decision(rows.actions[mine], Context(log_prob, rows.version, next_state))
+        fields, single = self._layout.request(observation, action_mask, state)
+        rows, span = await self._ask(fields, not deterministic)
+        if single:
+            action, log_prob = rows.actions[span.start], float(rows.log_probs[span.start])
+            return Decision(action, Context(log_prob, rows.version, _own(rows.state, span.start)))
+        actions = self._layout.actions.batched(rows.actions[span])
+        return Decision(
+            actions, Context(rows.log_probs[span], rows.version, _own(rows.state, span))
+        )
 
-    async def forward(self, observation: Any, *, state: Array | None = None) -> Distribution:
+    async def forward(
+        self, observation: Any, *, state: Array | None = None, action_mask: Any = None
+    ) -> Distribution:
         """The parameters of the action distribution."""
-        rows, mine = await self._ask(observation, False, state)
-        next_state = None if rows.state is None else rows.state[mine]
-        return Distribution(rows.parameters[mine], rows.version, next_state)
+        fields, single = self._layout.request(observation, action_mask, state)
+        rows, span = await self._ask(fields, False)
+        mine = span.start if single else span
+        return Distribution(rows.parameters[mine], rows.version, _own(rows.state, mine))
 
     def increment_agents(self, n: int = 1) -> None:
         """Register callers that a batch should wait for."""
@@ -126,55 +146,35 @@ class AsyncPolicy:
             policy = await off_loop(_reweighted, self._runner.policy, state.weights)
             self._runner.policy, self._runner.version = policy, state.version
 
-    async def load_record(self, record: PathLike) -> None:
-        """`update` from a checkpoint file or a run folder."""
-        checkpoint = await off_loop(Checkpoint.read, record)
-        if checkpoint.spaces != self._spaces:
-            raise SettingsError(f"{record} is for {checkpoint.spaces}, not {self._spaces}")
-        if checkpoint.model != getattr(self._runner.policy, "model", None):
-            raise SettingsError(f"{record} holds a different model: {checkpoint.model}")
+    async def load_record(self, record: Place) -> None:
+        """`update` from a checkpoint file, a run folder or a binary stream."""
+        policy = self._runner.policy
+        if not isinstance(policy, Policy):
+            raise SettingsError("a checkpoint holds a different model from your own policy")
+        checkpoint = await off_loop(Checkpoint.read, record, policy.model)
+        checkpoint.require_for(policy.spaces, policy.model)
         await self.update(PolicyState(checkpoint.policy.weights, checkpoint.version))
 
-    async def _ask(
-        self, observation: Any, explore: bool, state: Array | None
-    ) -> tuple[Rows, int | slice]:
-        batch, single = to_batch(self._spaces.observation_space, observation)
-        states = self._states(state, len(batch), single)
+    async def _ask(self, fields: Fields, explore: bool) -> tuple[Rows, slice]:
+        """The batch that answered, and the rows of it that are these."""
+        size = len(next(iter(fields.values())))
         if len(self._waiting) >= MAX_WAITING_REQUESTS:
             raise PolicyError(f"{MAX_WAITING_REQUESTS} requests are already waiting; retry later")
         answer = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Request(batch, explore, states, answer))
-        self._waiting_rows += len(batch)
+        self._waiting.append(_Request(fields, size, explore, answer))
+        self._waiting_rows += size
         self._schedule()
         try:
             rows, first = await answer
         except asyncio.CancelledError:
             self._forget_cancelled()
             raise
-        return rows, first if single else slice(first, first + len(batch))
-
-    def _states(self, state: Array | None, rows: int, single: bool) -> Array | None:
-        initial = self._runner.policy.initial_state
-        if initial is None:
-            if state is not None:
-                raise ObservationError("this policy has no memory, so state must be None")
-            return None
-        shape = (rows, *initial.shape)
-        if state is None:
-            return np.broadcast_to(initial, shape)
-        expected = initial.shape if single else shape
-        try:
-            array = np.array(state, initial.dtype)
-        except (TypeError, ValueError) as error:
-            raise ObservationError(f"state is not an array of numbers: {error}") from error
-        if array.shape != expected:
-            raise ObservationError(f"state has shape {array.shape}, not {expected}")
-        return array.reshape(shape)
+        return rows, slice(first, first + size)
 
     def _forget_cancelled(self) -> None:
         """Leave no timer behind when the last caller is cancelled: its loop may be about to end."""
         while self._waiting and self._waiting[0].answer.done():
-            self._waiting_rows -= len(self._waiting.popleft().observations)
+            self._waiting_rows -= self._waiting.popleft().rows
         if not self._waiting:
             self._cancel_deadline()
 
@@ -209,24 +209,20 @@ class AsyncPolicy:
         """Run one batch. The next starts a turn later, so the rest of the loop gets its share."""
         batch: list[_Request] = []
         room = self._autobatch_size
-        while self._waiting and (not batch or len(self._waiting[0].observations) <= room):
+        while self._waiting and (not batch or self._waiting[0].rows <= room):
             request = self._waiting.popleft()
-            self._waiting_rows -= len(request.observations)
+            self._waiting_rows -= request.rows
             if not request.answer.done():
                 batch.append(request)
-                room -= len(request.observations)
+                room -= request.rows
         if batch:
             await self._answer(batch)
 
     async def _answer(self, batch: list[_Request]) -> None:
-        sizes = [len(request.observations) for request in batch]
-        states = [request.state for request in batch if request.state is not None]
+        sizes = [request.rows for request in batch]
+        explore = np.array([request.explore for request in batch], np.float32).repeat(sizes)
         try:
-            rows = await self._runner.run(
-                np.concatenate([request.observations for request in batch]),
-                np.array([request.explore for request in batch], np.float32).repeat(sizes)[:, None],
-                np.concatenate(states) if states else None,
-            )
+            rows = await self._runner.run(self._joined(batch), sum(sizes), explore[:, None])
         except Exception as error:
             if len(batch) > 1:  # one request may be to blame, so each is tried alone
                 for request in batch:
@@ -241,18 +237,24 @@ class AsyncPolicy:
                 request.answer.set_result((rows, first))
             first += size
 
+    def _joined(self, batch: list[_Request]) -> Fields:
+        if any(MASK in request.fields for request in batch):
+            for request in batch:
+                if MASK not in request.fields:
+                    request.fields[MASK] = np.ones(
+                        (request.rows, self._layout.actions.logits), bool
+                    )
+        return {name: np.concatenate([r.fields[name] for r in batch]) for name in batch[0].fields}
+
 
 class LearnedPolicy(AsyncPolicy):
     """A trainer's policy server. Only the learner sets its weights."""
 
+    ask = AsyncPolicy._ask  # for rows that have been checked already
+
     @property
     def runner(self) -> Runner:
-        """For actors, whose requests are already gathered into checked batches."""
         return self._runner
-
-    def adopt(self, state: PolicyState) -> None:
-        self._runner.policy = self._runner.policy.with_weights(state.weights)
-        self._runner.version = state.version
 
     async def update(self, state: PolicyState) -> None:
         raise UsageError(
@@ -261,11 +263,15 @@ class LearnedPolicy(AsyncPolicy):
         )
 
 
+def _own(state: Array | None, rows: int | slice) -> Array | None:
+    return None if state is None else state[rows]
+
+
 def _copied(weights: Mapping[str, Array]) -> dict[str, Array]:
     return {name: np.array(weight) for name, weight in weights.items()}
 
 
-def _reweighted(policy: BatchPolicy, weights: Mapping[str, Array]) -> BatchPolicy:
+def _reweighted(policy: Served, weights: Mapping[str, Array]) -> Served:
     if differing := set(weights) ^ set(policy.weights):
         raise SettingsError(f"the weights and the policy differ in having {sorted(differing)}")
     copies = {name: np.array(weights[name], old.dtype) for name, old in policy.weights.items()}

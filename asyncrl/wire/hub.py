@@ -67,6 +67,7 @@ class Hub:
                 "rollout_length": rollout_length,
             }
             if grant != peer.granted:
-                self._send(Message("grant", grant | {"answered": peer.answered}), identity)
+                context = {"answered": peer.answered, "version": self._version}
+                self._send(Message("grant", grant | context), identity)
                 peer.resend = False
                 peer.granted = grant | {"resend": False}

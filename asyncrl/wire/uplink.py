@@ -21,7 +21,11 @@ class Uplink:
         self._on_weights = on_weights
         self.envs = 0  # how many this end runs, for the learner's plan
         self.holding = False  # while true, no new segments leave
+        self.lockstep = (
+            False  # send at once, and spend credit only on the weights that it came with
+        )
         self.version = -1
+        self._newest = -1  # the learner's version, as of the last grant
         self.rollout_length = 0  # the learner's choice; 0 until it has answered
         self._credit = 0
         self._queue = SegmentQueue()
@@ -39,7 +43,7 @@ class Uplink:
 
     @property
     def has_credit(self) -> bool:
-        return self.steps < self._credit
+        return self.steps < self._credit and not (self.lockstep and self.version < self._newest)
 
     def put(self, segments: Segments) -> None:
         self._queue.put(segments)
@@ -49,7 +53,7 @@ class Uplink:
 
     def send_due(self) -> None:
         enough = self._queue.steps * MESSAGES_PER_CREDIT >= self._credit
-        if not self.holding and (enough or not self.has_credit):
+        if not self.holding and (enough or self.lockstep or not self.has_credit):
             self.send_all()
 
     def send_all(self) -> None:
@@ -84,7 +88,7 @@ class Uplink:
     def _take_grant(self, grant: Message) -> None:
         while self._unacknowledged and self._unacknowledged[0]["sequence"] <= grant["received"]:
             self.unacknowledged_steps -= self._unacknowledged.popleft()["steps"]
-        self._credit = grant["credit"]
+        self._credit, self._newest = grant["credit"], grant["version"]
         self.rollout_length = grant["rollout_length"]
         if grant["resend"]:
             for message in self._unacknowledged:

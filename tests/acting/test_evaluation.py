@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from asyncrl import EnvError, threaded
 from asyncrl.acting import evaluation
 from asyncrl.acting.evaluation import EvaluationJob
-from asyncrl.envs.source import probe
+from asyncrl.envs.probe import probe
 from tests.toys import Census, Counter, Slow
 
 

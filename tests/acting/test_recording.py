@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from asyncrl import EnvError, threaded
 from asyncrl.acting.crew import Crew, CrewConfig
-from asyncrl.envs.source import probe
+from asyncrl.envs.probe import probe
 from asyncrl.tasks import task_group
 from asyncrl.wire.hub import Hub
 from asyncrl.wire.segments import Segments
@@ -45,7 +45,7 @@ def crew_on(make_checkpoint):
     async def open_crew(factory, width=1, grace=5):
         source = await probe(factory)
         _, checkpoint = make_checkpoint(Counter.observation_space, Counter.action_space)
-        width = source.vector_size or width
+        width = source.size or width
         config = CrewConfig(source, checkpoint.model, width, 100, index=0, crews=1, grace=grace)
         with closing(Socket.bind("tcp://127.0.0.1:*")) as socket:
             sink = Sink(socket)

@@ -9,7 +9,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import asyncrl
-from asyncrl import PPO, Trainer
+from asyncrl import PPO, Model, Trainer
 from tests.toys import Slow
 
 
@@ -121,6 +121,6 @@ async def test_the_learner_takes_the_gpu_and_its_checkpoint_needs_none(tmp_path)
 
 @pytest.mark.parametrize("envs", [1, 3, 64, 1000, 10_000])
 def test_the_plan_respects_what_the_user_set(envs):
-    assert PPO(batch_size=300).plan(envs).batch_size == 300
-    assert PPO(rollout_length=7).plan(envs).rollout_length == 7
-    assert PPO(minibatch_size=5000).plan(envs).batch_size >= 5000
+    assert PPO(batch_size=300).plan(envs, Model()).batch_size == 300
+    assert PPO(rollout_length=7).plan(envs, Model()).rollout_length == 7
+    assert PPO(minibatch_size=5000).plan(envs, Model()).batch_size >= 5000

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from asyncrl.algorithms.returns import corrected_advantages
+from asyncrl import vtrace
+from tests.batches import batch_of
 
 
 def literal_vtrace(rewards, discounts, values, ratios, gae_lambda):
@@ -21,11 +22,11 @@ def literal_vtrace(rewards, discounts, values, ratios, gae_lambda):
 def test_advantages_match_the_literal_formula(seed):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(1, 40, size=rng.integers(1, 6))
-    gae_lambda, staleness = rng.choice([0, 0.9, 1]), rng.choice([0, 0.5])
+    gae_lambda, staleness = rng.choice([0, 0.875, 1]), rng.choice([0, 0.5])
     segments = [
         (
             rng.normal(size=n),
-            0.99 * (rng.random(n) > 0.1),
+            0.75 * (rng.random(n) > 0.1),
             rng.normal(size=n + 1),
             np.exp(staleness * rng.normal(size=n)),
         )
@@ -36,16 +37,14 @@ def test_advantages_match_the_literal_formula(seed):
     def joined(parts):
         return torch.tensor(np.concatenate(parts))
 
-    advantages, targets = corrected_advantages(
-        rewards=joined(rewards),
-        discounts=joined(discounts),
-        values=joined([v[:-1] for v in values]),
-        ratios=joined(ratios),
-        last=torch.tensor(lengths.cumsum() - 1),
-        last_values=joined([v[-1:] for v in values]),
+    batch = batch_of(
+        reward=joined(rewards),
+        terminated=joined(discounts) == 0,
+        last=lengths.cumsum() - 1,
         longest=int(lengths.max()),
-        gae_lambda=float(gae_lambda),
     )
+    own, following = joined([v[:-1] for v in values]), joined([v[-1:] for v in values])
+    advantages, targets = vtrace(batch, own, following, joined(ratios), 0.75, float(gae_lambda))
     expected = [literal_vtrace(*segment, gae_lambda) for segment in segments]
     torch.testing.assert_close(advantages, joined([pair[0] for pair in expected]))
     torch.testing.assert_close(targets, joined([pair[1] for pair in expected]))

@@ -10,8 +10,9 @@ from gymnasium.spaces import Box, Discrete
 
 import asyncrl
 from asyncrl import CheckpointError, Model
+from asyncrl.files import write_atomically
 from asyncrl.models import checkpoint as checkpoints
-from asyncrl.models.checkpoint import LATEST, write_atomically
+from asyncrl.models.checkpoint import LATEST
 
 
 @pytest.fixture
@@ -55,13 +56,15 @@ def test_what_is_not_a_whole_checkpoint_is_refused(checkpoint, tmp_path):
             return os.mkdir, (str(tmp_path / "unpickled"),)
 
     nan = {**checkpoint.tensors, "policy.actor.biases.0": np.full((16, 1), np.nan, np.float32)}
+    headless = {k: v for k, v in checkpoint.tensors.items() if not k.endswith(".2")}
     for data in (
         b"",
         checkpoint.to_bytes()[:-1],
         pickle.dumps(Trap()),
         safetensors.numpy.save({"w": np.zeros(3)}),
         replace(checkpoint, tensors=nan).to_bytes(),
-        replace(checkpoint, model=Model(hidden=(16, 8, 4))).to_bytes(),
+        replace(checkpoint, tensors=headless).to_bytes(),
+        replace(checkpoint, model=Model(memory="gru")).to_bytes(),
     ):
         (tmp_path / "file").write_bytes(data)
         with pytest.raises(CheckpointError, match="file is damaged or is not an asyncrl"):

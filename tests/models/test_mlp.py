@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from asyncrl.models.mlp import MLP, ROWS_IN_CACHE
+from asyncrl.models.mlp import MLP
 
 
 @pytest.mark.parametrize("sizes", [(5, 7, 1), (5, 16, 8, 4, 3)])
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 @pytest.mark.parametrize("one_hot", [False, True])
-@pytest.mark.parametrize("rows", [20, ROWS_IN_CACHE + 3])
-def test_outputs_and_gradients_match_autograds(sizes, activation, one_hot, rows):
+def test_outputs_and_gradients_match_autograds(sizes, activation, one_hot):
+    rows = 20
     torch.manual_seed(0)
     mlp = MLP(sizes, activation, output_gain=1)
     for bias in mlp.biases:
@@ -27,3 +27,4 @@ def test_outputs_and_gradients_match_autograds(sizes, activation, one_hot, rows)
         torch.autograd.grad(output, inputs, direction),
         torch.autograd.grad(expected, inputs, direction),
     )
+    torch.testing.assert_close(mlp.requires_grad_(False)(given).T, expected)

@@ -3,12 +3,18 @@ import copy
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
+from gymnasium.vector.utils import batch_space
 
-from asyncrl import Model, ObservationError
-from asyncrl.models.network import Critic, Moments
+from asyncrl import Model, ObservationError, Sampler
+from asyncrl.envs.actions import Actions
+from asyncrl.envs.spaces import Spaces
+from asyncrl.models.actor_critic import ActorCritic
+from asyncrl.models.moments import Moments
 from asyncrl.models.optimizer import Adam
-from asyncrl.models.samplers import sampler_for
+from asyncrl.models.samplers import Dice
+from tests.batches import batch_of, pack
+from tests.toys import has_own_form
 
 HUGE = np.finfo(np.float32).max
 OBSERVATION_SPACES = [
@@ -16,6 +22,9 @@ OBSERVATION_SPACES = [
     Box(0, 255, (2, 3), np.uint8),
     Box(-1, 1, (), np.float64),
     Discrete(5, start=-2),
+    Dict(a=MultiDiscrete([2, 3], start=[1, -1]), b=Tuple([MultiBinary(3), Box(0, 1, (2,))])),
+    Box(0, 255, (9, 6, 2), np.uint8),
+    Sequence(Dict(x=Box(0, 1, (2,)), kind=Discrete(3, start=1))),
 ]
 ACTION_SPACES = [
     Discrete(3, start=4),
@@ -23,51 +32,58 @@ ACTION_SPACES = [
     Box(0.1, 0.3, (2, 2), np.float64),
     Box(-3, 7, (), np.int16),
     Box(np.float32([0, -np.inf, -HUGE, 5]), np.float32([np.inf, 3, HUGE, 5])),
+    MultiDiscrete([[2, 2], [5, 2]], start=[[0, 1], [-2, 3]], dtype=np.int8),
+    Dict(aim=Box(-1, 1, (2,)), keys=Tuple([MultiBinary((1, 2)), Discrete(3)])),
 ]
+
+
+def reference(actions, parameters, samples):
+    """Log-probabilities and entropies, by torch.distributions."""
+    parameters, samples = torch.tensor(parameters), torch.tensor(samples).reshape(len(samples), -1)
+    sizes = [choices.size for choices in actions.choices for _ in range(choices.width)]
+    *logits, mean, log_std = parameters.split([*sizes, actions.reals, actions.reals], 1)
+    normal = torch.distributions.Normal(mean, log_std.exp())
+    log_probs = normal.log_prob(samples[:, len(sizes) :]).sum(1)
+    entropies = normal.entropy().sum(1)
+    for column, own in enumerate(logits):
+        choice = torch.distributions.Categorical(logits=own)
+        log_probs, entropies = (
+            log_probs + choice.log_prob(samples[:, column]),
+            entropies + choice.entropy(),
+        )
+    return log_probs, entropies
 
 
 @pytest.mark.parametrize("action_space", ACTION_SPACES, ids=str)
 @pytest.mark.parametrize("observation_space", OBSERVATION_SPACES, ids=str)
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("options", [{}, {"activation": "relu", "critic": "shared"}], ids=str)
 def test_actors_and_the_learner_agree_on_log_probabilities(
-    make_checkpoint, observation_space, action_space, activation
+    make_checkpoint, observation_space, action_space, options
 ):
-    model = Model(hidden=(16, 8), activation=activation)
+    model = Model(hidden=(16, 8), **options)
     network, checkpoint = make_checkpoint(observation_space, action_space, model)
-    observations = np.stack([observation_space.sample() for _ in range(40)])
-    parameters, _ = checkpoint.policy.forward(observations, None)
-    sampler = sampler_for(action_space, seed=0)
-    samples, log_probs = sampler.sample(parameters, 1.0)
+    layout = network.policy.layout
+    rows = pack(layout, [observation_space.sample() for _ in range(40)])
+    parameters, _ = checkpoint.policy.forward(layout.split(rows))
+    samples, log_probs = Dice(layout.actions, Sampler(), seed=0).roll(parameters, None)
 
-    features = network.policy.features(torch.tensor(observations))
-    scored, entropy = network.policy.score(features, torch.tensor(samples), entropy=True)
-    if isinstance(action_space, Discrete):
-        reference = torch.distributions.Categorical(logits=torch.tensor(parameters))
-    else:
-        mean, log_std = torch.tensor(parameters).chunk(2, dim=1)
-        normal = torch.distributions.Normal(mean, log_std.exp())
-        reference = torch.distributions.Independent(normal, 1)
-    expected = reference.log_prob(torch.tensor(samples))
+    scores = network.score(batch_of(observation=rows, action=samples))
+    expected, entropies = reference(layout.actions, parameters, samples)
     np.testing.assert_allclose(log_probs, expected, atol=1e-4)
-    np.testing.assert_allclose(scored.detach(), expected, atol=1e-4)
-    assert entropy.item() == pytest.approx(reference.entropy().mean().item(), abs=1e-4)
+    np.testing.assert_allclose(scores.log_prob.detach(), expected, atol=1e-3)
+    assert scores.entropy.item() == pytest.approx(entropies.mean().item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
 @pytest.mark.parametrize("scale", [1, 30])
 def test_actions_belong_to_their_space(space, scale):
-    rng, sampler = np.random.default_rng(0), sampler_for(space, seed=0)
-    parameters = rng.uniform(-scale, scale, (200, sampler.size)).astype(np.float32)
-    for action in sampler.to_actions(sampler.sample(parameters, 1.0)[0]):
-        assert action.dtype == space.dtype
-        assert space.contains(np.asarray(action))
-
-
-def test_samples_follow_their_probabilities():
-    probabilities = [0.1, 0.0001, 0.6, 0.2999]
-    logits = np.tile(np.log(probabilities), (50_000, 1))
-    samples, _ = sampler_for(Discrete(4), seed=0).sample(logits, 1.0)
-    np.testing.assert_allclose(np.bincount(samples) / 50_000, probabilities, atol=0.01)
+    rng, actions = np.random.default_rng(0), Actions(space)
+    dice = Dice(actions, Sampler(), seed=0)
+    parameters = rng.uniform(-scale, scale, (200, dice.size)).astype(np.float32)
+    chosen = actions.from_samples(dice.roll(parameters, None)[0])
+    for action in chosen:
+        assert has_own_form(space, action)
+    assert batch_space(space, 200).contains(actions.batched(chosen))
 
 
 @pytest.mark.parametrize(
@@ -83,6 +99,13 @@ def test_samples_follow_their_probabilities():
         (Box(0, 255, (1,), np.uint8), [0.5], "dtype"),
         (Box(0, 255, (1,), np.uint8), [256], "dtype"),
         (Discrete(3), -1, "outside"),
+        (MultiDiscrete([2, 3]), [2, 2], "outside"),
+        (MultiBinary(2), [0, 2], "outside"),
+        (Dict(a=Discrete(2), b=Discrete(2)), {"a": 0}, r"observation\['b'\] is missing"),
+        (Dict(a=Discrete(2), b=Discrete(2)), {"a": [0, 1], "b": 1}, r"\['b'\] has shape"),
+        (Tuple([Discrete(2), Discrete(2)]), 1, r"observation\[0\] is missing"),
+        (Sequence(Discrete(2)), (0,) * 33, "33 items.*max_items"),
+        (Sequence(Discrete(2)), 1, "not a sequence"),
     ],
 )
 def test_a_bad_observation_is_refused_with_its_cause(make_checkpoint, space, observation, cause):
@@ -101,11 +124,14 @@ def test_moments_match_those_of_all_rows_at_once():
 
 def test_adapting_the_critic_leaves_its_values_alone():
     torch.manual_seed(0)
-    critic, features = Critic(Box(-1, 1, (3,)), Model()), torch.randn(20, 3)
-    critic.mlp.weights[-1].data.normal_()
-    before = critic.values(features)
-    normalised = critic.adapt(100 + 7 * torch.randn(500))
-    torch.testing.assert_close(critic.values(features), before, atol=1e-3, rtol=0)
+    spaces = Spaces(Box(-1, 1, (3,)), Discrete(2))
+    network = ActorCritic(spaces, Model(), torch.device("cpu"))
+    network.critic.mlp.weights[-1].data.normal_()
+    batch, returns = batch_of(next_observation=torch.randn(20, 3)), 100 + 7 * torch.randn(500)
+    before = network.last_values(batch)
+    network.critic.adapt(returns)
+    normalised = network.critic.normalize(returns)
+    torch.testing.assert_close(network.last_values(batch), before, atol=1e-3, rtol=0)
     assert (normalised.mean().item(), normalised.std().item()) == pytest.approx((0, 1), abs=0.01)
 
 

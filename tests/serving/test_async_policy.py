@@ -189,7 +189,8 @@ async def test_load_record_takes_only_a_checkpoint_that_fits(make_checkpoint, tm
         await server.load_record(tmp_path / "other")
     result = await server.forward(np.ones((1, 3)))
     assert result.version == 2
-    np.testing.assert_allclose(result.parameters, second.policy.forward(np.ones((1, 3)), None)[0])
+    expected, _ = second.policy.forward({"observation": np.ones((1, 3))})
+    np.testing.assert_allclose(result.parameters, expected)
 
 
 def test_a_server_outlives_a_loop_that_ended_with_a_caller_waiting():

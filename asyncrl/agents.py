@@ -1,0 +1,239 @@
+"""The front door for scripts and notebooks: blocking calls on the same runtime."""
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import anyio
+import cloudpickle
+import numpy as np
+from anyio.from_thread import start_blocking_portal
+
+from asyncrl.algorithms.ppo import PPO
+from asyncrl.arrays import Array
+from asyncrl.envs.pool import Pool
+from asyncrl.envs.probe import probe
+from asyncrl.envs.source import EnvLike
+from asyncrl.errors import (
+    ObservationError,
+    SettingsError,
+    UsageError,
+    require_instance,
+    require_int,
+)
+from asyncrl.files import PathLike
+from asyncrl.models.checkpoint import ACTING, Checkpoint, Place
+from asyncrl.models.config import Model, as_model
+from asyncrl.models.policy import Policy
+from asyncrl.options import Logging
+from asyncrl.reporting.progress import Display
+from asyncrl.reporting.stats import Stats
+from asyncrl.run import Run
+from asyncrl.trainer import Trainer
+
+if TYPE_CHECKING:
+    from torch import nn
+
+T = TypeVar("T")
+
+
+class BaseAgent(ABC):
+    """What every agent can do."""
+
+    @abstractmethod
+    def save(self, path: Place) -> None:
+        """Write the agent to a file or a binary stream."""
+
+    @abstractmethod
+    def load(self, path: Place) -> Self:
+        """Become the agent that `save` wrote."""
+
+
+class PPOAgent(BaseAgent):
+    """Holds a checkpoint, and runs a `Trainer` from it for each `train`. See docs/agents.md."""
+
+    def __init__(
+        self,
+        net: "Model | nn.Module | None" = None,
+        env: Any = None,
+        run_dir: PathLike | None = None,
+        env_num: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        use_wandb: bool = False,
+        use_tensorboard: bool = False,
+        *,
+        algorithm: PPO | None = None,
+        seed: int | None = None,
+        device: str = "auto",
+    ) -> None:
+        if (rank, world_size) != (0, 1):
+            raise SettingsError("there is one learner, so rank must be 0 and world_size 1")
+        if env_num is not None:
+            require_int("env_num", env_num)
+        if algorithm is not None:
+            require_instance("algorithm", algorithm, PPO)
+        self._model = None if net is None else as_model(net)
+        self._algorithm = algorithm
+        self._env_num = env_num
+        self._logging = Logging(wandb=use_wandb, tensorboard=use_tensorboard)
+        self._keywords: dict[str, Any] = {"run_dir": run_dir, "seed": seed, "device": device}
+        self._checkpoint: Checkpoint | None = None
+        self._policy: Policy | None = None
+        self._state: Array | None = None
+        self._env: EnvLike | None = None
+        self._placement: dict[str, Any] = {}
+        if env is not None:
+            self.set_env(env)
+
+    def train(
+        self,
+        total_time_steps: int,
+        callbacks: Sequence[Callable[[Stats], object]] = (),
+        progress: bool = True,
+    ) -> Stats:
+        """Train on this many more steps. An interrupt or an error keeps what was learned."""
+        steps = Run(total_time_steps, None, None).steps
+        if steps is None:
+            raise SettingsError("total_time_steps must be a number of steps, not None")
+        logging = replace(self._logging, callbacks=callbacks)
+        trainer = self._trainer(logging=logging, **self._keywords, **self._placement)
+
+        async def train() -> Stats:
+            async with trainer:
+                total, display = trainer.stats().trained_steps + steps, Display()
+                training = trainer.run(steps=steps)
+                try:
+                    if progress:
+                        await display.follow(training, trainer.watch(display.interval), total)
+                    else:
+                        await training
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        await self._take_over(trainer)
+                return trainer.stats()
+
+        return _blocking(train)
+
+    def act(
+        self,
+        observation: Any,
+        deterministic: bool = True,
+        *,
+        action_mask: Any = None,
+        episode_start: Any = False,
+    ) -> tuple[Any, Array | None]:
+        """The action for one observation or a batch, and the recurrent state, which is kept.
+
+        `episode_start` clears that state first: all of it, or with a flag per row, those rows.
+        """
+        policy = self._policy = self._policy or self._current().policy
+        state, starts = self._state, np.asarray(episode_start, bool)
+        if state is not None and starts.all():
+            state = None
+        elif state is not None:
+            batch = policy.layout.observation.batch_of(observation)
+            if state.shape[:-1] != batch or starts.shape not in ((), batch):
+                raise ObservationError(
+                    f"the agent remembers episodes in a batch of shape {state.shape[:-1]}, so "
+                    "observation and episode_start must have that; or pass episode_start=True"
+                )
+            state = np.where(starts[..., None], 0, state)
+        action, self._state = policy.act(
+            observation, deterministic, state=state, action_mask=action_mask
+        )
+        return action, None if self._state is None else self._state.copy()
+
+    def save(self, path: Place) -> None:
+        self._current().write(path)
+
+    def load(self, path: Place) -> Self:
+        """Take the weights, the optimiser and the counters, so that `train` goes on from them."""
+        self._hold(self._read(path))
+        return self
+
+    def load_policy(self, path: Place) -> Self:
+        """Take only the weights that act, with their normalisers."""
+        saved = self._read(path)
+        acting = {name: t for name, t in saved.tensors.items() if name.startswith(ACTING)}
+        own = self._checkpoint or replace(saved, tensors={}, version=0, about={})
+        saved.require_for(own.spaces, own.model)
+        self._hold(replace(own, spaces=saved.spaces, tensors={**own.tensors, **acting}))
+        return self
+
+    def set_env(self, env: Any) -> None:
+        """Train on this id, factory or env from now on, and forget the recurrent state."""
+        placement: dict[str, Any] = {"actors": self._env_num}
+        if hasattr(env, "step") and not isinstance(env, type):
+            if (self._env_num or 1) > 1 and not hasattr(env, "num_envs"):
+                env = partial(cloudpickle.loads, _pickled(env))
+            else:
+                env, placement = Pool(_Borrowed, [env]), {"processes": 0}
+        if self._checkpoint is not None:
+            self._checkpoint.require_for(_blocking(partial(probe, env)).spaces, None)
+        self._env, self._placement, self._state = env, placement, None
+
+    def _trainer(self, **keywords: Any) -> Trainer:
+        if self._env is None:
+            raise UsageError("this agent has no env; call set_env, or load a saved agent to act")
+        was_ppo = self._checkpoint is not None and self._checkpoint.about.get("algo") == "ppo"
+        algorithm = self._algorithm or (None if was_ppo else PPO())
+        start = self._checkpoint or False
+        return Trainer(self._env, algorithm, model=self._model, resume=start, **keywords)
+
+    def _current(self) -> Checkpoint:
+        """The checkpoint, which before any training has the initial weights."""
+
+        async def initialise() -> None:
+            async with self._trainer(actors=0, processes=0, seed=self._keywords["seed"]) as trainer:
+                await self._take_over(trainer)
+
+        if self._checkpoint is None:
+            _blocking(initialise)
+        assert self._checkpoint is not None
+        return self._checkpoint
+
+    async def _take_over(self, trainer: Trainer) -> None:
+        await trainer.save(stream := io.BytesIO())
+        self._hold(Checkpoint.from_bytes(stream.getvalue(), self._model, "this agent"))
+
+    def _read(self, path: Place) -> Checkpoint:
+        saved = Checkpoint.read(path, self._model)
+        saved.require_for(saved.spaces, self._model)
+        saved.tried_policy()
+        return saved
+
+    def _hold(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._policy, self._state = checkpoint, None, None
+
+
+class _Borrowed:
+    """An env that the user made, and so is the user's to close."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def close(self) -> None:
+        pass
+
+
+def _pickled(env: Any) -> bytes:
+    try:
+        data: bytes = cloudpickle.dumps(env)
+    except Exception as error:
+        raise SettingsError(
+            f"env_num needs copies of the env, which can't be made ({error}); pass a factory"
+        ) from error
+    return data
+
+
+def _blocking(call: Callable[[], Awaitable[T]]) -> T:
+    """Make the call on a loop in another thread: a notebook's own thread already runs one."""
+    with start_blocking_portal(backend_options={"use_uvloop": True}) as portal:
+        return portal.call(call)

@@ -1,0 +1,115 @@
+"""The flags of `asyncrl train`, a class per table of its TOML file. None is "not given"."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+Many = Parameter(consume_multiple=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFlags:
+    algo: Literal["ppo", "impala"] | None = None
+    "The algorithm. By default, PPO."
+    steps: int | None = None
+    "Stop after training on this many steps, those before a resume included."
+    seconds: float | None = None
+    "Stop after this long."
+    until_return: float | None = None
+    "Stop when 100 greedy episodes reach this mean return."
+    run_dir: Path | None = None
+    "Where to keep the run. By default, a new folder under runs/."
+    resume: bool | None = None
+    "Go on with the run in --run-dir, with its settings; or start one if there is none."
+    actors: int | None = None
+    "The number of actors."
+    envs_per_actor: int | None = None
+    "The envs that each actor steps."
+    processes: int | None = None
+    "The number of actor processes."
+    device: str | None = None
+    "The learner's device: auto, cpu, cuda or cuda:N."
+    seed: int | None = None
+    "Seeds the envs, the network and the sampling."
+    reproducible: bool | None = None
+    "Act and learn in turns, so that a seed gives the same weights."
+    transport: Literal["ipc", "tcp"] | None = None
+    "How actors reach the learner."
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmFlags:
+    learning_rate: str | None = None
+    "A number, or a schedule of STEPS:VALUE pairs such as 0:3e-4,1e6:0."
+    critic_learning_rate: str | None = None
+    "A number or a schedule."
+    gamma: float | None = None
+    "The discount."
+    gae_lambda: float | None = None
+    "The decay of advantage traces."
+    rollout_length: int | None = None
+    "Steps of one env per segment."
+    batch_size: int | None = None
+    "Steps per update."
+    value_coefficient: float | None = None
+    "The weight of the critic's loss."
+    entropy_coefficient: str | None = None
+    "A number or a schedule."
+    max_grad_norm: float | None = None
+    "The limit of the whole gradient's norm."
+    clip_range: str | None = None
+    "PPO's, as a number or a schedule."
+    epochs: int | None = None
+    "PPO's passes over each batch."
+    minibatch_size: int | None = None
+    "PPO's steps per gradient."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    hidden: Annotated[list[int] | None, Many] = None
+    "The sizes of the hidden layers."
+    activation: Literal["tanh", "relu"] | None = None
+    "Of the hidden layers."
+    encoder: Literal["auto", "mlp", "cnn"] | None = None
+    "Whether to convolve: images, nothing, or every Box with 2 to 4 axes."
+    memory: Literal["gru", "lstm"] | None = None
+    "Give the policy a recurrent state."
+    memory_size: int | None = None
+    "The width of that state."
+    critic: Literal["auto", "separate", "shared", "central"] | None = None
+    "What the critic shares with the actor, and what it sees."
+    max_items: int | None = None
+    "The length that Sequence observations are padded to."
+    normalize: Annotated[bool | None, Parameter(negative="--no-normalize")] = None
+    "Standardise Box observations."
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitFlags:
+    grace: float | None = None
+    "Seconds for a step in flight when the run ends."
+    unresponsive: float | None = None
+    "Seconds that one call of an env may block."
+    cpus: int | None = None
+    "How many CPUs to plan for."
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggingFlags:
+    interval: float | None = None
+    "Seconds between rows of metrics."
+    checkpoint_interval: float | None = None
+    "Seconds between checkpoints."
+    evaluate_every: int | None = None
+    "Trained steps between evaluations: 100,000 by default, and 0 for never."
+    evaluation_episodes: int | None = None
+    "Episodes per evaluation."
+    info_keys: Annotated[list[str] | None, Many] = None
+    "Keys of the env's info to log."
+    tensorboard: bool | None = None
+    "Write TensorBoard files to the run folder."
+    wandb: bool | None = None
+    "Log to Weights & Biases."

@@ -1,0 +1,144 @@
+"""`asyncrl train`."""
+
+import re
+import shlex
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from asyncrl.algorithms.catalog import algorithm_from
+from asyncrl.cli import config as configs
+from asyncrl.cli.config import LIMITS, Config
+from asyncrl.cli.flags import AlgorithmFlags, LimitFlags, LoggingFlags, ModelFlags, RunFlags
+from asyncrl.cli.signals import run_until_interrupted
+from asyncrl.envs import ids
+from asyncrl.errors import SettingsError, require_int, require_one_of
+from asyncrl.models.checkpoint import LATEST
+from asyncrl.models.config import Model
+from asyncrl.options import Limits, Logging
+from asyncrl.reporting.progress import Display
+from asyncrl.run import Run
+from asyncrl.run_folder import SETTINGS, RunFolder
+from asyncrl.trainer import Trainer
+
+DEFAULT_STEPS = 1_000_000
+EVALUATE_EVERY = 100_000
+
+
+def _group(name: str) -> Parameter:
+    return Parameter(name="*", group=name)
+
+
+def train(
+    env: str | None = None,
+    /,
+    *,
+    config: Path | None = None,
+    run: Annotated[RunFlags, _group("Run")] = RunFlags(),
+    algorithm: Annotated[AlgorithmFlags, _group("Algorithm")] = AlgorithmFlags(),
+    model: Annotated[ModelFlags, _group("Model")] = ModelFlags(),
+    limits: Annotated[LimitFlags, _group("Limits")] = LimitFlags(),
+    logging: Annotated[LoggingFlags, _group("Logging")] = LoggingFlags(),
+) -> None:
+    """Train a policy on an env.
+
+    With no limit given, it stops when an evaluation reaches the env's registered reward
+    threshold, or at 1,000,000 steps. Ctrl-C saves and exits.
+
+    Parameters
+    ----------
+    env
+        A Gymnasium id, such as CartPole-v1; or my_module:make_env, a function that makes one.
+    config
+        A TOML file of settings. Flags override it.
+    """
+    flags = configs.from_flags(env, run, algorithm, model, limits, logging)
+    settings = configs.merged(configs.from_file(config) if config else {}, flags)
+    if not isinstance(settings.get("run_dir", ""), str | Path):
+        raise SettingsError(f"run_dir must be a path, not {settings['run_dir']!r}")
+    require_one_of("resume", settings.get("resume", False), (True, False))
+    if settings.get("resume"):
+        settings = _resumed(settings)
+    if not isinstance(settings.get("env"), str):
+        raise SettingsError("name an env, as in: asyncrl train CartPole-v1")
+    run_until_interrupted(_train(_trainer(settings), settings))
+
+
+def _resumed(given: Config) -> Config:
+    """The run's saved settings, under those that were given now."""
+    if "run_dir" not in given:
+        raise SettingsError("--resume needs the --run-dir of the run to resume")
+    folder = RunFolder(Path(given["run_dir"]).expanduser())
+    saved = folder.read_settings()
+    configs.require_known_keys(saved, str(folder.path / SETTINGS))
+    stale = {"device", *(LIMITS if given.keys() & set(LIMITS) else ())}
+    if not ids.is_known(str(saved.get("env"))):  # any other text could name a module to import
+        stale.add("env")
+    if given.get("algo", saved.get("algo")) != saved.get("algo"):
+        stale.add("algorithm")
+    return configs.merged({k: v for k, v in saved.items() if k not in stale}, given)
+
+
+def _trainer(settings: Config) -> Trainer:
+    if "actors" in settings:
+        require_int("actors", settings["actors"])
+    folder = re.sub(r"[^\w.-]+", "-", settings["env"]) + f"-{datetime.now():%Y%m%d-%H%M%S-%f}"
+    keywords = {
+        name: value
+        for name, value in settings.items()
+        if name not in ("env", "algo", *LIMITS, *configs.TABLES)
+    }
+    keywords.setdefault("run_dir", Path("runs", folder))
+    is_chosen = "algo" in settings or settings["algorithm"]
+    return Trainer(
+        settings["env"],
+        algorithm_from({"algo": "ppo"} | settings) if is_chosen else None,
+        model=Model(**settings["model"]) if settings["model"] else None,
+        limits=Limits(**settings["limits"]),
+        logging=Logging(**{"evaluate_every": EVALUATE_EVERY} | settings["logging"]),
+        **keywords,
+    )
+
+
+async def _train(trainer: Trainer, config: Config) -> None:
+    display = Display()
+    limits = Run(config.get("steps"), config.get("seconds"), config.get("until_return"))
+    total, seconds, until_return = limits.steps, limits.seconds, limits.until_return
+    async with trainer:
+        settings, done = trainer.settings, trainer.stats().trained_steps
+        if (total, seconds, until_return) == (None, None, None):
+            total, until_return = DEFAULT_STEPS, settings.reward_threshold
+        if total is not None and done >= total:
+            print(f"The run has {done:,} trained steps already; give more --steps to go on.")
+            return
+        training = trainer.run(
+            steps=total and total - done, seconds=seconds, until_return=until_return
+        )
+        display.log.info(
+            "training",
+            env=settings.env,
+            envs=settings.actors * settings.envs_per_actor,
+            device=settings.device,
+            seed=settings.seed,
+            trained_steps=done,
+            until_return=until_return,
+        )
+        try:
+            await display.follow(training, trainer.watch(display.interval), total)
+        finally:
+            _sum_up(trainer, until_return)
+
+
+def _sum_up(trainer: Trainer, until_return: float | None) -> None:
+    stats, env, run_dir = trainer.stats(), trainer.settings.env, trainer.settings.run_dir
+    if run_dir is None or not (run_dir / LATEST).exists():
+        return
+    outcome = "Stopped"
+    if until_return is not None:
+        outcome = f"{'Reached' if stats.solved else 'Did not reach'} {until_return:g}"
+    print(f"{outcome} after {stats.trained_steps:,} steps and {stats.seconds:.1f} s.")
+    print(f"The policy is in {run_dir / LATEST}")
+    naming = ["--env", env] if ":" in env else []
+    print("To score it:", shlex.join(["asyncrl", "eval", str(run_dir), *naming]))

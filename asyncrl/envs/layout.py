@@ -1,0 +1,143 @@
+"""All that a decision rests on, as one row of one array.
+
+That is the observation, and where they exist its action mask, the recurrent state and a central
+critic's view. So recording, sending and batching are the same for every space and model.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Dict
+
+from asyncrl.arrays import Array
+from asyncrl.envs.actions import MASK, Actions
+from asyncrl.envs.fields import Fields, Shape, Tree, as_numbers
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import ObservationError
+
+OBSERVATION, STATE, CENTRAL = "observation", "state", "central"
+ALIGNMENT = 8
+_NO_FLAGS = np.array(False)
+
+
+class Slot(NamedTuple):
+    """Where a field lies in a packed row."""
+
+    span: slice  # of bytes
+    shape: Shape
+    dtype: np.dtype[Any]
+
+
+class Layout:
+    """A lone array is its own row. Anything more is packed side by side, as bytes."""
+
+    def __init__(self, spaces: Spaces, max_items: int, initial_state: Array | None) -> None:
+        self.spaces = spaces
+        self.initial_state = initial_state
+        self.actions = Actions(spaces.action_space)
+        self.observation = Tree(OBSERVATION, spaces.observation_space, max_items)
+        self.central = None
+        self.leaves = self.observation.leaves
+        if spaces.state_space is not None:
+            self.central = Tree(CENTRAL, spaces.state_space, max_items)
+            self.leaves = self.leaves + self.central.leaves
+        self._mask_is_observed = observes_mask(spaces)
+
+        kinds = {leaf.name: (leaf.shape, leaf.dtype) for leaf in self.leaves}
+        if spaces.masked:
+            kinds[MASK] = ((self.actions.logits,), np.dtype(bool))
+        if initial_state is not None:
+            kinds[STATE] = (initial_state.shape, initial_state.dtype)
+        self.slots: dict[str, Slot] = {}
+        size = 0
+        for name, (shape, dtype) in kinds.items():
+            end = size + math.prod(shape) * dtype.itemsize
+            self.slots[name] = Slot(slice(size, end), shape, dtype)
+            size = math.ceil(end / ALIGNMENT) * ALIGNMENT
+        self.bytes = size
+        self.packed = list(kinds) != [OBSERVATION]
+        self.shape: Shape = (size,) if self.packed else self.leaves[0].shape
+        self.dtype = np.dtype(np.uint8) if self.packed else self.leaves[0].dtype
+
+    def split(self, rows: Array) -> Fields:
+        """Views of the fields of one row or of many."""
+        if not self.packed:
+            return {OBSERVATION: rows}
+        return {
+            name: rows[..., span].view(dtype).reshape(rows.shape[:-1] + shape)
+            for name, (span, shape, dtype) in self.slots.items()
+        }
+
+    def blank(self, count: int) -> Array:
+        """Rows that a model can take."""
+        rows = np.zeros((count, *self.shape), self.dtype)
+        fields = self.split(rows)
+        for leaf in self.leaves:
+            if leaf.blank.any():
+                fields[leaf.name][...] = leaf.blank
+        return rows
+
+    def read(self, observation: Any, info: Mapping[str, Any], batch: Shape) -> Fields:
+        """The fields that an env supplies, from what its `reset` or `step` returned."""
+        fields = self.observation.read(observation, batch)
+        if self.spaces.masked:
+            mask = observation[MASK] if self._mask_is_observed else info.get(MASK)
+            fields[MASK] = _NO_FLAGS if mask is None else self.actions.read_mask(mask, batch)
+        if self.central is not None:
+            fields |= self.central.read(info[CENTRAL], batch)
+        return fields
+
+    def require_usable(self, rows: Array, ended: Array | bool = False) -> None:
+        fields = self.split(rows)
+        for leaf in self.leaves:
+            leaf.require_usable(fields[leaf.name])
+        if MASK in fields and not np.all(fields[MASK].any(-1) | ended):
+            raise ObservationError(
+                f"the {MASK} allows no action, or is missing, and the episode has not ended"
+            )
+
+    def usable(self, rows: Array) -> Array:
+        """For each row, whether a model can take it."""
+        fields, good = self.split(rows), np.ones(len(rows), bool)
+        for leaf in self.leaves:
+            if (elements := leaf.usable(fields[leaf.name])) is not None:
+                good &= elements.reshape(len(rows), -1).all(1)
+        return good
+
+    def request(self, observation: Any, mask: Any, state: Any) -> tuple[Fields, bool]:
+        """A caller's arguments, copied, with a batch axis; and whether they came without one."""
+        batch = self.observation.batch_of(observation)
+        fields = self.observation.read(observation, batch)
+        for leaf in self.observation.leaves:
+            leaf.require_usable(fields[leaf.name])
+        if mask is None and self._mask_is_observed:
+            mask = observation[MASK]
+        if mask is not None:
+            fields[MASK] = self.actions.read_mask(mask, batch)
+            if not fields[MASK].any(-1).all():
+                raise ObservationError(f"the {MASK} allows no action")
+        elif self.spaces.masked:
+            raise ObservationError(
+                f"this policy was trained with action masks, so it needs {MASK}=; "
+                "all ones allows every action"
+            )
+        if self.initial_state is not None:
+            fields[STATE] = _state(state, self.initial_state, batch)
+        elif state is not None:
+            raise ObservationError("this policy has no memory, so state must be None")
+        return {name: (a if batch else a[None]).copy() for name, a in fields.items()}, not batch
+
+
+def observes_mask(spaces: Spaces) -> bool:
+    return isinstance(spaces.observation_space, Dict) and MASK in spaces.observation_space.spaces
+
+
+def _state(state: Any, initial: Array, batch: Shape) -> Array:
+    if state is None:
+        return np.broadcast_to(initial, batch + initial.shape)
+    array = as_numbers(STATE, state).astype(initial.dtype, copy=False)
+    if array.shape != batch + initial.shape:
+        raise ObservationError(f"state has shape {array.shape}, not {batch + initial.shape}")
+    return array

@@ -1,0 +1,100 @@
+"""A policy, a critic and their optimiser, for any spaces and model."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.envs.spaces import Spaces
+from asyncrl.models.batch import Batch
+from asyncrl.models.config import Model
+from asyncrl.models.critic import Critic
+from asyncrl.models.inputs import split
+from asyncrl.models.moments import PeakScaler
+from asyncrl.models.network import PolicyNetwork
+from asyncrl.models.optimizer import Adam
+
+LARGE_NETWORK = 500_000  # parameters
+
+
+class Scores(NamedTuple):
+    log_prob: Tensor  # [n], of the recorded actions
+    entropy: Tensor  # the mean
+    value: Tensor  # [n], normalised
+
+
+class ActorCritic(nn.Module):
+    """All that an actor-critic algorithm learns. Its `state_dict` includes the optimiser."""
+
+    def __init__(self, spaces: Spaces, model: Model, device: torch.device) -> None:
+        super().__init__()
+        self.policy = PolicyNetwork(spaces, model).to(device)
+        self.critic = Critic(self.policy, model).to(device)
+        self.advantage_scaler = PeakScaler().to(device)
+        self.optimizer = Adam(self.policy, self.critic)
+        self._layout = self.policy.layout
+        self._is_large = sum(map(torch.numel, self.policy.parameters())) > LARGE_NETWORK
+        # Rows per pass where no gradient is kept: what a CPU's cache or a GPU's memory holds well.
+        self._chunk = max(min(1024, (1 << 21) // self._layout.bytes), 16)
+        self._chunk *= 1 if device.type == "cpu" else 32
+
+    def observe(self, batch: Batch) -> None:
+        """Update the observation normalisers. Call this once per batch."""
+        fields = split(self._layout, batch.observation)
+        self.policy.inputs.observe(fields)
+        self.critic.observe(fields)
+
+    def score(self, batch: Batch, rows: Tensor | None = None, entropy: bool = True) -> Scores:
+        """Score these rows, or all. Memory runs on through rows that are consecutive."""
+        observation, action, first = batch.observation, batch.action, batch.first
+        if rows is not None:
+            observation, action = observation.index_select(0, rows), action.index_select(0, rows)
+            if self.policy.memory is not None:
+                first = first[rows] | (rows != rows.roll(1) + 1)
+                first[0] = True
+        fields = split(self._layout, observation)
+        inputs = self.policy.inputs.forward(fields)
+        features, _ = self.policy.features(inputs, fields, first)
+        log_prob, spread = self.policy.score(features, fields, action, entropy)
+        return Scores(log_prob, spread, self.critic.forward(features, inputs, fields))
+
+    @torch.no_grad()
+    def assess(self, batch: Batch) -> Scores:
+        """`score` for the whole batch, without gradients and in bounded memory."""
+        chunks = torch.split(torch.arange(len(batch), device=batch.reward.device), self._chunk)
+        log_probs, entropies, values = zip(*(self.score(batch, c) for c in chunks), strict=True)
+        entropy = torch.stack([e * len(c) for e, c in zip(entropies, chunks, strict=True)]).sum()
+        return Scores(torch.cat(log_probs), entropy / len(batch), torch.cat(values))
+
+    @torch.no_grad()
+    def last_values(self, batch: Batch) -> Tensor:
+        """The value of what follows each segment, in the reward's units."""
+        values = []
+        for rows in torch.split(batch.next_observation, self._chunk):
+            fields = split(self._layout, rows)
+            inputs = self.policy.inputs.forward(fields)
+            features, _ = self.policy.features(inputs, fields, None)
+            values.append(self.critic.forward(features, inputs, fields))
+        return self.critic.denormalize(torch.cat(values))
+
+    def minibatches(self, batch: Batch, size: int) -> Iterator[Tensor]:
+        """The rows, shuffled, in equal parts of about `size`. With memory, runs stay together."""
+        order = torch.randperm(len(batch), device=batch.reward.device)
+        if self.policy.memory is not None:
+            order = order[batch.first.cumsum(0) - 1].argsort(stable=True)
+        return iter(order.tensor_split(max(round(len(batch) / size), 1)))
+
+    def step(
+        self,
+        loss: Tensor,
+        learning_rate: float | None = None,
+        critic_learning_rate: float | None = None,
+        max_grad_norm: float = 0.5,
+    ) -> None:
+        """One step of Adam. A rate left as None gets the usual one for a network of this size."""
+        if learning_rate is None:
+            learning_rate = 2.5e-4 if self._is_large else 1e-3
+        if critic_learning_rate is None:  # a critic that lags makes a good policy collapse
+            critic_learning_rate = learning_rate * (1 if self._is_large else 4)
+        self.optimizer.step(loss, (learning_rate, critic_learning_rate), max_grad_norm)

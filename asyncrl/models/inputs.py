@@ -1,0 +1,86 @@
+"""From recorded rows to tensors that an encoder can take."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from asyncrl.envs.fields import Leaf, Tree
+from asyncrl.envs.layout import OBSERVATION, Layout
+from asyncrl.models.config import CLIP, Model, image_axes
+from asyncrl.models.moments import Moments
+
+Tensors = dict[str, Tensor]
+
+IMAGES_OBSERVED = 16  # per batch: each holds thousands of samples of its channels
+
+
+def split(layout: Layout, rows: Tensor) -> Tensors:
+    """`Layout.split`, for rows on a device."""
+    if not layout.packed:
+        return {OBSERVATION: rows}
+    return {
+        name: rows[:, span].view(getattr(torch, dtype.name)).reshape(len(rows), *shape)
+        for name, (span, shape, dtype) in layout.slots.items()
+    }
+
+
+class Inputs(nn.Module):
+    """Standardises Boxes and counts choices from zero. Every field keeps its shape."""
+
+    def __init__(self, tree: Tree, model: Model) -> None:
+        super().__init__()
+        self._leaves = tree.leaves
+        self._lengths = {leaf.name: items.name for items in tree.sequences for leaf in items.leaves}
+        self._images = {leaf.name for leaf in tree.arrays if model.sees_image(leaf)}
+        self._counts = {items.name for items in tree.sequences}
+        self._moments: dict[str, Moments] = {}
+        self.moments = nn.ModuleDict()
+        for index, leaf in enumerate(tree.leaves):
+            if model.normalize and isinstance(leaf.space, Box) and leaf.name not in self._counts:
+                size = math.prod(_channels(leaf)) if leaf.name in self._images else leaf.size
+                self._moments[leaf.name] = self.moments[str(index)] = Moments(size)
+
+    def observe(self, fields: Tensors) -> None:
+        """Add raw observations to the running moments."""
+        for leaf in self._leaves:
+            if leaf.name not in self._moments:
+                continue
+            moments, x = self._moments[leaf.name], fields[leaf.name]
+            if leaf.name in self._images:
+                axes = [axis + 1 for axis in image_axes(leaf.shape)]
+                x = x[:: max(len(x) // IMAGES_OBSERVED, 1)].double().movedim(axes, [1, 2])
+            elif leaf.name in self._lengths:
+                x = x.double()[is_item(fields[self._lengths[leaf.name]], leaf.shape[0])]
+            if len(x):
+                moments.update(x.reshape(-1, len(moments.mean)))
+
+    def forward(self, fields: Tensors) -> Tensors:
+        return {leaf.name: self._prepare(leaf, fields[leaf.name]) for leaf in self._leaves}
+
+    def _prepare(self, leaf: Leaf, x: Tensor) -> Tensor:
+        if leaf.name in self._counts:
+            return x
+        if leaf.is_categorical:
+            first = leaf.blank.astype(np.int64)
+            return x.long() - torch.tensor(first, device=x.device) if first.any() else x.long()
+        if (moments := self._moments.get(leaf.name)) is None:
+            return x.float()
+        if leaf.name not in self._images:
+            rows = moments.forward(x.reshape(-1, leaf.size).double())
+            return rows.clamp_(-CLIP, CLIP).view(x.shape)
+        precision = torch.float64 if x.dtype == torch.float64 else torch.float32
+        mean, scale = (m.to(precision).view(_channels(leaf)) for m in (moments.mean, moments.scale))
+        return x.to(precision, copy=True).sub_(mean).mul_(scale).float().clamp_(-CLIP, CLIP)
+
+
+def is_item(lengths: Tensor, most: int) -> Tensor:
+    """[n, most]: true at a Sequence's items, and false at its padding."""
+    return torch.arange(most, device=lengths.device) < lengths[:, None]
+
+
+def _channels(image: Leaf) -> list[int]:
+    """Its shape, with height and width at 1."""
+    return [1 if axis in image_axes(image.shape) else n for axis, n in enumerate(image.shape)]

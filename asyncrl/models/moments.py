@@ -1,0 +1,54 @@
+"""Running statistics that keep a network's inputs and targets near unit scale."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class Moments(nn.Module):
+    """A running mean and variance, over all rows or over about the last `memory` batches."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor  # 1 / standard deviation
+
+    def __init__(self, size: int, memory: float = math.inf) -> None:
+        super().__init__()
+        self._decay = 1 - 1 / memory
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("variance", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("scale", torch.ones(size, dtype=torch.float64))
+
+    def update(self, rows: Tensor) -> None:
+        deviations = rows.double() - self.mean
+        share = len(rows) / self.count.mul_(self._decay).add_(len(rows))
+        shift = deviations.mean(0)
+        spread = deviations.sub_(shift).square_().mean(0)
+        self.mean += share * shift
+        self.variance += share * (spread - self.variance + (1 - share) * shift**2)
+        torch.rsqrt(self.variance + 1e-12, out=self.scale)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return ((rows - self.mean) * self.scale).float()
+
+
+class PeakScaler(nn.Module):
+    """Centres a batch, and divides it by the largest recent standard deviation.
+
+    Dividing by the batch's own would blow up the noise that is left once a task is mastered, and
+    the policy would then wander until it fails again.
+    """
+
+    peak: Tensor
+
+    def __init__(self, memory: float = 400) -> None:
+        super().__init__()
+        self._decay = 1 - 1 / memory
+        self.register_buffer("peak", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, values: Tensor) -> Tensor:
+        torch.maximum(self.peak * self._decay, values.std(), out=self.peak)
+        return ((values - values.mean()) / (self.peak + 1e-12)).float()

@@ -1,0 +1,148 @@
+"""What goes on beside a run: logging, callbacks, checkpoints and periodic evaluation."""
+
+import math
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import anyio
+
+from asyncrl.cluster.fleet import Fleet
+from asyncrl.envs.adapters import resolved
+from asyncrl.models.checkpoint import Checkpoint
+from asyncrl.reporting.sinks import Sink, TensorBoard, WeightsAndBiases
+from asyncrl.reporting.stats import Stats
+from asyncrl.run_folder import RunFolder
+from asyncrl.tasks import natively, off_loop, race
+
+EVALUATION_SEED = 7 << 28  # periodic evaluations play the same episodes, so that they compare
+
+
+class Score(NamedTuple):
+    """What the best checkpoint is chosen by. Any evaluation outranks a training return."""
+
+    evaluated: bool
+    mean_return: float
+
+
+class Monitor:
+    def __init__(self, fleet: Fleet, folder: RunFolder | None) -> None:
+        self.fleet = fleet
+        self._folder = folder
+        self._logging = fleet.settings.logging
+        self._sinks: list[Sink] = []
+        self._best = Score(False, -math.inf)
+        self._limits: Mapping[str, Any] = {}
+        self._saving = anyio.Lock()
+        self._has_saved = False
+        self._evaluated_at = fleet.ledger.trained_steps
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, fleet: Fleet, folder: RunFolder | None) -> AsyncIterator[Self]:
+        monitor = cls(fleet, folder)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(monitor._close)
+            if folder is not None:
+                await off_loop(monitor._open, folder)
+            yield monitor
+
+    def begin(self, limits: Mapping[str, Any]) -> None:
+        """Note a new run's limits, for the command line to resume it with."""
+        self._limits = limits
+
+    async def follow(self) -> None:
+        """Do the periodic work until cancelled, or until a callback returns False."""
+        await race(self._keep_reporting, self._keep_saving, self._keep_evaluating)
+
+    async def save(self) -> None:
+        """Write the latest checkpoint and the settings."""
+        if self._folder is None:
+            return
+        async with self._saving:
+            checkpoint = await self.fleet.checkpoint()
+            await off_loop(checkpoint.write, self._folder.latest)
+            settings = self.fleet.settings.describe() | dict(self._limits)
+            await off_loop(self._folder.write_settings, settings)
+            self._has_saved = True
+        if (mean_return := self.fleet.ledger.stats().mean_return) is not None:
+            await self.offer(checkpoint, Score(False, mean_return))
+
+    async def offer(self, checkpoint: Checkpoint, score: Score) -> None:
+        """Keep it as the best checkpoint, if it is."""
+        await self._save_once()
+        async with self._saving:
+            if self._folder is not None and score >= self._best:
+                scored = replace(checkpoint, about={**checkpoint.about, "score": score._asdict()})
+                self._best = score
+                await off_loop(scored.write, self._folder.best)
+
+    async def report(self) -> bool:
+        """Log the statistics and call the callbacks. False if one of those asks to stop."""
+        stats = self.fleet.ledger.stats()
+        if self._folder is not None and stats.updates:
+            await self._save_once()
+            await off_loop(self._write, self._folder, stats.figures())
+        answers = [await natively(partial(_call, c, stats)) for c in self._logging.callbacks]
+        return not any(answer is False for answer in answers)
+
+    async def _save_once(self) -> None:
+        """The latest checkpoint is a folder's first file, so that any used folder can resume."""
+        if not self._has_saved:
+            await self.save()
+
+    async def _keep_reporting(self) -> None:
+        await anyio.sleep(self._logging.interval)
+        while await self.report():
+            await anyio.sleep(self._logging.interval)
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await anyio.sleep(self._logging.checkpoint_interval)
+            if self.fleet.ledger.stats().updates:
+                await self.save()
+
+    async def _keep_evaluating(self) -> None:
+        fleet, logging = self.fleet, self._logging
+        while True:
+            await fleet.wait_until_trained(
+                self._evaluated_at + (logging.evaluate_every or math.inf)
+            )
+            checkpoint = await fleet.checkpoint()
+            result = await fleet.evaluate(
+                (checkpoint.policy, checkpoint.version),
+                logging.evaluation_episodes,
+                seed=EVALUATION_SEED,
+                cut=True,
+            )
+            self._evaluated_at = checkpoint.about["trained_steps"]
+            fleet.ledger.evaluation_return = result.mean_return
+            await self.offer(checkpoint, Score(True, result.mean_return))
+
+    def _open(self, folder: RunFolder) -> None:
+        settings = self.fleet.settings
+        if folder.best.exists():
+            score = Checkpoint.read(folder.best, settings.model).about.get("score")
+            self._best = Score(**score) if score else self._best
+        if self._logging.tensorboard:
+            self._sinks.append(TensorBoard(folder.path, self.fleet.ledger.trained_steps))
+        if self._logging.wandb:
+            self._sinks.append(
+                WeightsAndBiases(folder.path, self.fleet.run_id, settings.describe())
+            )
+
+    def _write(self, folder: RunFolder, figures: Mapping[str, float]) -> None:
+        folder.append_metrics(figures)
+        for sink in self._sinks:
+            sink.write(figures)
+
+    async def _close(self) -> None:
+        with anyio.CancelScope(shield=True):
+            for sink in self._sinks:
+                await off_loop(sink.close)
+
+
+async def _call(callback: Callable[[Stats], object], stats: Stats) -> object:
+    return await resolved(callback(stats))

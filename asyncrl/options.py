@@ -1,0 +1,76 @@
+"""A trainer's keywords that come in groups."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from asyncrl.errors import SettingsError, require_int, require_number, require_one_of
+from asyncrl.reporting.stats import Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """How long a trainer waits, and how much of the machine it takes."""
+
+    grace: float = 2.0  # seconds for a step in flight, when its actor leaves or a run ends
+    unresponsive: float = 60.0  # seconds for an env call in an actor process, or a cancelled run
+    cpus: int | Sequence[int] | None = None  # how many its processes may use, or which
+
+    def __post_init__(self) -> None:
+        require_number("grace", self.grace, 0)
+        require_number("unresponsive", self.unresponsive, above=0)
+        if isinstance(self.cpus, list | tuple | range):
+            for cpu in self.cpus:
+                require_int("each of cpus", cpu, 0)
+            object.__setattr__(self, "cpus", tuple(sorted({int(cpu) for cpu in self.cpus})))
+            if not self.cpus or not set(self.cpus) <= _own_cpus():
+                raise SettingsError(f"cpus must be among {sorted(_own_cpus())}, not {self.cpus}")
+        elif self.cpus is not None:
+            require_int("cpus", self.cpus)
+
+    @property
+    def pinned_cpus(self) -> Sequence[int] | None:
+        return self.cpus if isinstance(self.cpus, Sequence) else None
+
+    @property
+    def cores(self) -> int:
+        """How many processes and threads to plan for."""
+        available = len(_own_cpus()) or os.cpu_count() or 1
+        if isinstance(self.cpus, Sequence):
+            return len(self.cpus)
+        return min(int(self.cpus or available), available)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logging:
+    """What a trainer does periodically during a run. docs/runs.md describes each field."""
+
+    interval: float = 1.0  # seconds between rows of metrics, and between callbacks
+    checkpoint_interval: float = 60.0
+    evaluate_every: int = 0  # trained steps; 0 is never
+    evaluation_episodes: int = 10
+    info_keys: Sequence[str] = ()
+    tensorboard: bool = False
+    wandb: bool = False
+    callbacks: Sequence[Callable[[Stats], object]] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("interval", "checkpoint_interval"):
+            require_number(name, getattr(self, name), above=0)
+        require_int("evaluate_every", self.evaluate_every, 0)
+        require_int("evaluation_episodes", self.evaluation_episodes)
+        for name in ("tensorboard", "wandb"):
+            require_one_of(name, getattr(self, name), (True, False))
+        for name, what, fits in (
+            ("info_keys", "keys", lambda key: isinstance(key, str) and key),
+            ("callbacks", "functions", callable),
+        ):
+            items = getattr(self, name)
+            if not isinstance(items, list | tuple) or not all(map(fits, items)):
+                raise SettingsError(f"{name} must be a list of {what}, not {items!r:.80}")
+            object.__setattr__(self, name, tuple(items))
+
+
+def _own_cpus() -> set[int]:
+    """Empty where the system can't tell."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()

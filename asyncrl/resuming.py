@@ -1,0 +1,41 @@
+"""Where a trainer starts from."""
+
+from asyncrl.errors import SettingsError
+from asyncrl.files import PathLike
+from asyncrl.models.checkpoint import LATEST, Checkpoint
+from asyncrl.models.config import Model
+from asyncrl.run_folder import RunFolder
+
+Resume = bool | PathLike | Checkpoint
+
+
+def starting_point(
+    resume: Resume, folder: RunFolder | None, model: Model | None
+) -> Checkpoint | None:
+    """The checkpoint to go on from, if any. A used folder goes on only from its own latest."""
+    if resume is True and folder is None:
+        raise SettingsError("resume=True needs a run_dir to resume")
+    start = None
+    if not isinstance(resume, bool):
+        start = resume if isinstance(resume, Checkpoint) else Checkpoint.read(resume, model)
+    if folder is None:
+        return start
+    if folder.is_used:
+        if not folder.latest.exists():
+            raise SettingsError(
+                f"{folder.path} holds files that a run would overwrite, but no {LATEST} to "
+                "resume from; choose another folder"
+            )
+        latest = Checkpoint.read(folder.latest, model) if resume else None
+        if latest is None or (start is not None and _moment(start) != _moment(latest)):
+            raise SettingsError(
+                f"{folder.path} already holds a run; resume that one (resume=True, or --resume), "
+                "or choose another folder"
+            )
+        start = start or latest
+    folder.rewind(start.about.get("trained_steps", 0) if start else 0)
+    return start
+
+
+def _moment(checkpoint: Checkpoint) -> tuple[object, ...]:
+    return checkpoint.about.get("run_id"), checkpoint.about.get("trained_steps")

@@ -1,0 +1,157 @@
+"""Each kind of space and model is learned by each algorithm, and plays as well once loaded."""
+
+import statistics
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
+
+import asyncrl
+from asyncrl import IMPALA, PPO, Logging, Model, Trainer
+from asyncrl.envs.spaces import leaves
+from tests.toys import Recall, has_own_form, play
+
+
+class Flashcards(gymnasium.Env):
+    """One step: answer the observation shown with the action that belongs to it."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+        observation_space.seed(1)
+        action_space.seed(1)
+        self.cards = [(observation_space.sample(), action_space.sample()) for _ in range(4)]
+        self.leaves = list(leaves(action_space))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.front, self.back = self.cards[self.np_random.integers(4)]
+        return backwards(self.front), {}
+
+    def step(self, action):
+        assert has_own_form(self.action_space, action)
+        marks = []
+        for path, space in self.leaves:
+            given, wanted = action, self.back
+            for key in path:
+                given, wanted = given[key], wanted[key]
+            if isinstance(space, Box):
+                marks.append(1 - 3 * np.mean(abs(given - wanted) / (space.high - space.low)))
+            else:
+                marks.append(np.mean(given == wanted))
+        return self.front, np.mean(marks), True, False, {}
+
+
+def backwards(observation):
+    if isinstance(observation, dict):
+        return {key: backwards(observation[key]) for key in reversed(observation)}
+    return observation
+
+
+class Own(torch.nn.Module):
+    """With a frozen layer, an unused one, and layers that act differently in training mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = torch.nn.Linear(3, 16).requires_grad_(False)
+        self.unused = torch.nn.Linear(2, 2)
+        self.embedding = torch.nn.Embedding(50, 16)
+        self.rest = torch.nn.Sequential(torch.nn.BatchNorm1d(16), torch.nn.Dropout(0.9))
+
+    def forward(self, observation):
+        return self.rest(self.frozen(observation["x"]) + self.embedding(observation["word"]))
+
+
+CASES = {
+    "integer Box, MultiDiscrete": (
+        Box(-500, 500, (2, 3), np.int16),
+        MultiDiscrete([3, 3, 5], start=[-1, 0, 7]),
+        Model(),
+    ),
+    "MultiDiscrete, MultiBinary": (
+        MultiDiscrete([[9, 4], [3, 7]], start=[[1, 1], [-3, 0]]),
+        MultiBinary((2, 2)),
+        Model(critic="shared"),
+    ),
+    "MultiBinary, integer Box": (MultiBinary(12), Box(-20, 20, (2, 1), np.int32), Model()),
+    "Discrete, scalar Box": (Discrete(1000, start=-5), Box(10, 11, (), np.float64), Model()),
+    "nested, nested": (
+        Dict(z=Tuple([Discrete(9), Dict(y=Box(0, 1, (2,)))]), a=Box(0, 255, (6, 6, 1), np.uint8)),
+        Tuple([Dict(turn=Box(-1, 1, (1,)), gear=Discrete(3, start=1)), MultiBinary(2)]),
+        Model(),
+    ),
+    "channels first": (Box(0, 1, (2, 7, 10)), Discrete(4, start=-2), Model(critic="separate")),
+    "channels last": (Box(0, 255, (37, 40, 3), np.uint8), Discrete(4), Model()),
+    "Sequence": (Sequence(Dict(at=Box(0, 9, (2,)), kind=Discrete(3))), Discrete(5), Model()),
+    "own module": (Dict(x=Box(0, 1, (3,)), word=Discrete(50, start=3)), Discrete(4), Own()),
+}
+ALGORITHMS = pytest.mark.parametrize("algorithm", [PPO(), IMPALA()], ids=["PPO", "IMPALA"])
+
+
+@ALGORITHMS
+@pytest.mark.parametrize("case", CASES)
+async def test_each_space_is_learned(case, algorithm, tmp_path):
+    *spaces, model = CASES[case]
+    options = {"model": model, "seed": 0, "run_dir": tmp_path, "processes": 0}
+    async with Trainer(lambda: Flashcards(*spaces), algorithm, **options) as trainer:
+        assert (await trainer.evaluate(40, seed=0)).mean_return < 0.8
+        assert (await trainer.run(until_return=0.93, steps=400_000)).solved
+        trained = await trainer.evaluate(40, seed=0)
+    policy, env = asyncrl.load(tmp_path, model=model), Flashcards(*spaces)
+    returns = [play(policy, env, seed) for seed in range(40)]
+    assert returns == pytest.approx(trained.returns, abs=1e-4)
+    assert statistics.fmean(returns) > 0.88
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "model", "processes"),
+    [
+        (PPO(), Model(memory="gru"), 1),
+        (PPO(), Model(memory="lstm", critic="separate"), 0),
+        (IMPALA(), Model(memory="lstm"), 0),
+    ],
+)
+async def test_memory_with_masks_with_hybrid_actions(algorithm, model, processes, tmp_path):
+    options = {"model": model, "seed": 0, "run_dir": tmp_path, "processes": processes}
+    async with Trainer(Recall, algorithm, **options) as trainer:
+        assert (await trainer.run(until_return=0.95, steps=1_000_000)).solved
+        trained = await trainer.evaluate(40, seed=0)
+    returns = [play(asyncrl.load(tmp_path), Recall(), seed) for seed in range(40)]
+    assert returns == pytest.approx(trained.returns, abs=1e-4)
+    assert statistics.fmean(returns) > 0.9
+
+
+async def test_without_memory_the_same_task_stays_unsolved():
+    async with Trainer(Recall, seed=0) as trainer:
+        await trainer.run(steps=60_000)
+        assert (await trainer.evaluate(200)).mean_return < 0.7
+
+
+@ALGORITHMS
+async def test_at_zero_lag_the_stored_actions_have_a_ratio_of_one(algorithm):
+    model = Model(memory="lstm", normalize=False)  # normalisers would move before the update
+    options = {"model": model, "reproducible": True, "processes": 0, "actors": 8}
+    async with Trainer(Recall, algorithm, **options) as trainer:
+        stats = await trainer.run(steps=1)
+    assert stats.policy_lag == 0
+    assert stats.metrics["staleness"] < 1e-5
+
+
+async def test_a_multi_agent_task_improves_with_a_central_critic():
+    def make():
+        from mpe2 import simple_spread_v3
+
+        return simple_spread_v3.parallel_env(N=2, local_ratio=0.0)
+
+    async with Trainer(make, model=Model(critic="central"), seed=0) as trainer:
+        at_random = await trainer.evaluate(60, seed=0, deterministic=False)
+        assert (await trainer.run(until_return=0.75 * at_random.mean_return, steps=1e6)).solved
+
+
+async def test_a_minigrid_task_improves():
+    logging = Logging(callbacks=[lambda stats: (stats.mean_return or 0) < 0.85])
+    async with Trainer("MiniGrid-Empty-Random-6x6-v0", seed=0, logging=logging) as trainer:
+        assert (await trainer.evaluate(30, seed=0, deterministic=False)).mean_return < 0.5
+        await trainer.run(steps=500_000)
+        assert (await trainer.evaluate(30, seed=0, deterministic=False)).mean_return > 0.75
