@@ -45,11 +45,6 @@ class Settings:
     rollout_length: int = 0
     batch_size: int = 0
 
-    @property
-    def learner_cores(self) -> int:
-        cores = self.limits.cores
-        return max(cores - max(self.processes, 1), cores // 2, 1)
-
     def describe(self) -> dict[str, Any]:
         """As plain data, laid out like a configuration file."""
         names = ("actors", "envs_per_actor", "processes", "device", "seed", "reproducible")

@@ -17,7 +17,23 @@ MEAN_LATENCY = MEDIAN_LATENCY * math.exp(LATENCY_SIGMA**2 / 2)
 INT_ACTIONS = gym.__version__.startswith("0.")
 
 
+DICT_CARTPOLE, BLIND_CARTPOLE, PONG = "Dict CartPole", "CartPole without velocities", "ALE/Pong-v5"
+
+
 def make_env(env_id: str) -> gym.Env:
+    if env_id == DICT_CARTPOLE:
+        part = gym.spaces.Box(-np.inf, np.inf, (2,))
+        return gym.wrappers.TransformObservation(
+            make_env("CartPole-v1"),
+            lambda x: {"cart": x[:2], "pole": x[2:], "side": int(x[2] > 0)},
+            gym.spaces.Dict(cart=part, pole=part, side=gym.spaces.Discrete(2)),
+        )
+    if env_id == BLIND_CARTPOLE:
+        space = gym.spaces.Box(-np.inf, np.inf, (2,))
+        return gym.wrappers.TransformObservation(make_env("CartPole-v1"), lambda x: x[::2], space)
+    if env_id == PONG:
+        frames = gym.make(f"ale_py:{PONG}", frameskip=1, disable_env_checker=True)
+        return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(frames), 4)
     return gym.make(env_id, disable_env_checker=True)
 
 
@@ -53,7 +69,7 @@ class SlowEnv:
 class Steps(NamedTuple):
     """One step of each env. Where an episode ended, `observations` starts the next."""
 
-    observations: np.ndarray
+    observations: Any  # an array, or a dict of them
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -70,8 +86,8 @@ class EnvBatch:
         self.observation_space = self._envs[0].observation_space
         self.action_space = self._envs[0].action_space
 
-    def reset(self, seed: int) -> np.ndarray:
-        return np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(self._envs)])
+    def reset(self, seed: int) -> Any:
+        return _stacked([env.reset(seed=seed + i)[0] for i, env in enumerate(self._envs)])
 
     def step(self, actions: np.ndarray) -> Steps:
         pairs = zip(
@@ -82,20 +98,22 @@ class EnvBatch:
             results = self._loop.run_until_complete(_gather(results))
 
         observations, rewards, terminated, truncated, _ = zip(*results, strict=True)
-        steps = Steps(
-            np.array(observations),
-            np.array(rewards, dtype=np.float32),
-            np.array(terminated),
-            np.array(truncated),
-            final_observations={},
-        )
-        for i in np.flatnonzero(steps.terminated | steps.truncated).tolist():
-            steps.final_observations[i] = observations[i]
-            steps.observations[i] = self._envs[i].reset()[0]
-        return steps
+        following, final_observations = list(observations), {}
+        terminated, truncated = np.array(terminated), np.array(truncated)
+        for i in np.flatnonzero(terminated | truncated).tolist():
+            final_observations[i] = observations[i]
+            following[i] = self._envs[i].reset()[0]
+        rewards = np.array(rewards, dtype=np.float32)
+        return Steps(_stacked(following), rewards, terminated, truncated, final_observations)
 
     def close(self) -> None:
         self._loop.close()
+
+
+def _stacked(observations: list) -> Any:
+    if isinstance(observations[0], dict):
+        return {key: np.array([each[key] for each in observations]) for key in observations[0]}
+    return np.array(observations)
 
 
 async def _gather(steps: Iterable[Awaitable[tuple]]) -> list[tuple]:

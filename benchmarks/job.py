@@ -15,6 +15,7 @@ class Job:
     batch_size: int | None = None
     minibatch_size: int | None = None
     epochs: int | None = None
+    lstm: bool = False  # of 64 units, shared by actor and critic
     seed: int = 0
     device: str = "cpu"
     snapshot_interval: float | None = None
@@ -29,6 +30,7 @@ class Job:
     options: dict[str, float] = field(default_factory=dict)  # under the peer's own names
     normalize_observations: bool = False
     anneal_steps: int | None = None  # SB3: the learning rate and clip range fall to 0 over these
+    threads: int = 1  # SB3: torch's
     workers: int = 1  # Sample Factory: processes that share the envs
 
     def to_json(self) -> str:

@@ -39,7 +39,12 @@ class Library:
 
 ASYNCRL = Library("asyncrl", "asyncrl", "run_asyncrl")
 ASYNCRL_GUEST = Library("asyncrl", "asyncrl, on the caller's loop", "run_asyncrl")
-SB3 = Library("sb3", "SB3", "run_sb3", ("stable-baselines3==2.9.2",))
+SB3 = Library(
+    "sb3",
+    "SB3",
+    "run_sb3",
+    ("stable-baselines3==2.9.2", "sb3-contrib", "ale-py", "opencv-python-headless"),
+)
 SAMPLE_FACTORY = Library(
     "sf", "Sample Factory", "run_sample_factory", ("sample-factory==2.1.1", "numpy<2")
 )

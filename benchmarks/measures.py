@@ -63,12 +63,7 @@ class Throughput(Measure):
         return replace(job, snapshot_interval=1.0)
 
     def take(self, run: Run) -> Result:
-        start, end = _run_window(run, self.seconds)
-        points = [(at, steps) for at, steps in run.folder.progress() if start <= at <= end]
-        if len(points) < 2:
-            raise RunFailed(f"the runner made fewer than two updates in {self.seconds} s")
-        # Slow envs finish their rollouts in bursts, which a fitted slope evens out.
-        rate = linear_regression(*zip(*points, strict=True)).slope
+        rate = _rate(run, self.seconds)
         snapshots = run.folder.snapshots()
         final_score = score(snapshots[-1][1], run.job.env_id)
         return Result(rate, run.peak_bytes, final_score, _first_solved(run, snapshots))
@@ -80,6 +75,20 @@ class Throughput(Measure):
         notes = f"final score {median(r.score for r in results):.0f}; {_solved_count(results)}"
         solved_after = median(r.solved_after for r in results)
         return f"{notes}, after {solved_after:.1f} s" if math.isfinite(solved_after) else notes
+
+
+class TrainingThroughput(Throughput):
+    """For policies that the common evaluator can't load. The evidence is the training return."""
+
+    def prepare(self, job: Job) -> Job:
+        return job
+
+    def take(self, run: Run) -> Result:
+        rate = _rate(run, self.seconds)
+        return Result(rate, run.peak_bytes, float(run.folder.return_file.read_text()))
+
+    def notes(self, results: Sequence[Result]) -> str:
+        return f"training return {median(r.score for r in results):.0f}"
 
 
 @dataclass(frozen=True)
@@ -170,6 +179,15 @@ def _run_window(run: Run, seconds: float) -> tuple[float, float]:
     end = time.monotonic()
     run.stop()
     return start, end
+
+
+def _rate(run: Run, seconds: float) -> float:
+    start, end = _run_window(run, seconds)
+    points = [(at, steps) for at, steps in run.folder.progress() if start <= at <= end]
+    if len(points) < 2:
+        raise RunFailed(f"the runner made fewer than two updates in {seconds} s")
+    # Slow envs finish their rollouts in bursts, which a fitted slope evens out.
+    return linear_regression(*zip(*points, strict=True)).slope
 
 
 def _first_solved(run: Run, snapshots: Sequence[tuple[float, Path]]) -> float:

@@ -26,6 +26,10 @@ class RunFolder:
         return self.path / "lateness.npy"
 
     @property
+    def return_file(self) -> Path:
+        return self.path / "return.txt"
+
+    @property
     def stop_file(self) -> Path:
         return self.path / "stop"
 
@@ -72,6 +76,10 @@ class Recorder:
             file.write(f"{now} {trained_steps}\n")
         interval = self.job.snapshot_interval
         return interval is not None and now - self._last_snapshot >= interval
+
+    def finish(self, mean_return: float | None) -> None:
+        """Note the mean return of the last 100 training episodes."""
+        self.folder.return_file.write_text("nan" if mean_return is None else str(mean_return))
 
     @contextmanager
     def snapshot(self, suffix: str) -> Iterator[Path]:

@@ -2,10 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.envs import MEAN_LATENCY
+from benchmarks.envs import BLIND_CARTPOLE, DICT_CARTPOLE, MEAN_LATENCY, PONG
 from benchmarks.job import Job
 from benchmarks.libraries import ASYNCRL, ASYNCRL_GUEST, SAMPLE_FACTORY, SB3, Library
-from benchmarks.measures import Lateness, Measure, Throughput, TimeToScore, UntilReturn
+from benchmarks.measures import (
+    Lateness,
+    Measure,
+    Throughput,
+    TimeToScore,
+    TrainingThroughput,
+    UntilReturn,
+)
 from benchmarks.scoring import TASKS
 
 
@@ -47,6 +54,18 @@ FAST_64 = Job(
 )
 SLOW_256 = replace(FAST_64, envs=256, slow=True, processes=None)
 SLOW_1024 = replace(SLOW_256, envs=1024, rollout_length=8, batch_size=8192)
+DICT_64 = replace(FAST_64, env_id=DICT_CARTPOLE)
+LSTM_64 = replace(FAST_64, env_id=BLIND_CARTPOLE, lstm=True, epochs=4)
+# The sizes of rl-baselines3-zoo's PPO for Atari.
+PONG_8 = Job(
+    env_id=PONG,
+    envs=8,
+    processes=2,
+    rollout_length=128,
+    batch_size=1024,
+    minibatch_size=256,
+    epochs=4,
+)
 
 # rl-baselines3-zoo's tuned PPO for CartPole-v1.
 SB3_ZOO = Job(
@@ -134,6 +153,27 @@ WORKLOADS = (
             SAMPLE_FACTORY: peer(replace(SLOW_1024, envs=8192), workers=16),
         },
         "2x any peer, under 1 GB, solves",
+    ),
+    Workload(
+        "dict",
+        "W1 with Dict observations",
+        TrainingThroughput(),
+        {ASYNCRL: DICT_64, SB3: peer(DICT_64)},
+        "2x SB3",
+    ),
+    Workload(
+        "lstm",
+        "W1b with an LSTM and no velocities",
+        TrainingThroughput(seconds=15),
+        {ASYNCRL: LSTM_64, SB3: replace(peer(LSTM_64), normalize_observations=True)},
+        "2x sb3-contrib",
+    ),
+    Workload(
+        "W5",
+        "Pong, Nature CNN",
+        TrainingThroughput(seconds=25),
+        {ASYNCRL: PONG_8, SB3: replace(PONG_8, threads=2, options={"learning_rate": 2.5e-4})},
+        "2x SB3",
     ),
     *(
         Workload(

@@ -12,8 +12,7 @@ def pack(layout, observations, masks=None):
     rows = layout.blank(len(observations))
     for row, observation in enumerate(observations):
         info = {} if masks is None else {"action_mask": masks[row]}
-        for name, array in layout.read(observation, info, ()).items():
-            layout.split(rows)[name][row] = array
+        layout.write(layout.split(rows[row, ...]), observation, info)
     return rows
 
 

@@ -72,11 +72,9 @@ def test_cancelling_any_call_leaves_a_trainer_that_works(run_loop, processes, le
         assert not left()
 
     run_loop(main())
-    assert sorted(path.name for path in tmp_path.rglob("*")) == [
-        "latest.safetensors",
-        "run",
-        "saved",
-    ]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "saved"]
+    kept = {"latest.safetensors", "best.safetensors", "settings.json", "metrics.jsonl"}
+    assert {path.name for path in (tmp_path / "run").iterdir()} == kept
 
 
 async def test_cancelling_a_run_and_then_its_cleanup_still_saves(leftovers, tmp_path):

@@ -138,9 +138,7 @@ async def test_the_snapshot_that_was_confirmed_is_the_one_kept():
         after = await trainer.policy.state()
     assert stats.solved
     assert after.version == stats.updates + 1
-    assert (
-        after.weights["inputs.moments.0.count"] < 5 * 256
-    )  # the steps that this snapshot had seen
+    assert after.weights["inputs.moments.0.count"] < 5 * 256  # the steps that it had seen
 
 
 async def test_watch_follows_this_run_or_else_the_next():

@@ -16,7 +16,7 @@ import numpy as np
 from asyncrl.acting.crew import Crew, CrewConfig
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.algorithms.catalog import describe_algorithm
-from asyncrl.cluster.process import Local, Process, Service
+from asyncrl.cluster.process import KEEP_ALL_MEMORY, Local, Process, Service
 from asyncrl.cluster.roster import Roster
 from asyncrl.envs.adapters import Options
 from asyncrl.envs.pool import Pool
@@ -72,7 +72,7 @@ class Fleet:
             folder = _private_folder()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self.learner = await stack.enter_async_context(
-                Process.launch("the learner process", folder, patience=0)
+                Process.launch("the learner process", folder, patience=0, variables=KEEP_ALL_MEMORY)
             )
             self.learner.place(0, limits.pinned_cpus)
             crew = CrewConfig(
@@ -111,7 +111,7 @@ class Fleet:
             model=settings.model,
             device=settings.device,
             seed=int(self._seeds.integers(1 << 62)),
-            cores=settings.learner_cores,
+            cores=settings.limits.cores,
             address="tcp://127.0.0.1:*" if settings.transport == "tcp" else f"ipc://{folder}/data",
             token=token,
             reward_limit=self.source.reward_limit,

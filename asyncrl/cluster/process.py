@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, TypeVarTuple
 
@@ -29,6 +29,7 @@ Ts = TypeVarTuple("Ts")
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 # Otherwise glibc returns each batch's memory to the kernel, and faults it in again for the next.
 _KEEP_MEMORY = {"MALLOC_TOP_PAD_": str(1 << 25), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+KEEP_ALL_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 class Service(Protocol[S_co]):
@@ -58,13 +59,18 @@ class Process(Generic[S]):
     @classmethod
     @asynccontextmanager
     async def launch(
-        cls, name: str, folder: str, patience: float, env_call_limit: float = math.inf
+        cls,
+        name: str,
+        folder: str,
+        patience: float,
+        env_call_limit: float = math.inf,
+        variables: Mapping[str, str] = _KEEP_MEMORY,
     ) -> AsyncIterator[Self]:
         """Start a child. On exit it has `patience` seconds to end by itself, and is then killed."""
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                child = _spawn(theirs.fileno(), folder, env_call_limit)
+                child = _spawn(theirs.fileno(), folder, env_call_limit, variables)
             try:
                 reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
                 try:
@@ -170,14 +176,16 @@ class Process(Generic[S]):
                 reply.set_exception(self._obituary())
 
 
-def _spawn(descriptor: int, folder: str, env_call_limit: float) -> subprocess.Popen[bytes]:
+def _spawn(
+    descriptor: int, folder: str, env_call_limit: float, variables: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
     arguments = [str(descriptor), str(os.getpid()), folder, str(env_call_limit)]
     import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     return subprocess.Popen(
         [sys.executable, "-P", "-u", "-m", "asyncrl.cluster.child", *arguments],
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor],
-        env={**_ONE_THREAD, **_KEEP_MEMORY, **os.environ, "PYTHONPATH": import_path},
+        env={**_ONE_THREAD, **_KEEP_MEMORY, **variables, **os.environ, "PYTHONPATH": import_path},
         process_group=0,  # Ctrl-C is for the parent, which then stops its children in order
     )
 

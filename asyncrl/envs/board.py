@@ -147,20 +147,17 @@ class Board:
 
     def conform(self, rows: int | Array, observation: Any, info: Info) -> Array:
         """What would follow in these rows. A single row's is valid until the next call."""
-        layout, batch = self.layout, getattr(rows, "shape", ())
-        if not layout.packed:
-            array = layout.leaves[0].read(observation, batch)
-            return array.copy() if batch else array
-        if batch:
+        layout = self.layout
+        if isinstance(rows, np.ndarray):
             packed = self.observation.take(rows, 0)
-            fields = layout.split(packed)
-        else:
-            packed, fields = self._scratch, self._scratch_fields
-            if self._state is not None:
-                fields[STATE][...] = self._state[rows]
-        for name, array in layout.read(observation, info or {}, batch).items():
-            fields[name][...] = array
-        return packed
+            layout.write(layout.split(packed), observation, info, rows.shape)
+            return packed
+        if not layout.packed:
+            return layout.leaves[0].read(observation)
+        if self._state is not None:
+            self._scratch_fields[STATE][...] = self._state[rows]
+        layout.write(self._scratch_fields, observation, info)
+        return self._scratch
 
 
 def _plain(result: Any) -> tuple[Any, float, bool, bool, Any]:

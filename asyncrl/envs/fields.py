@@ -28,18 +28,24 @@ class Leaf:
         self.size = math.prod(self.own_shape)
         self.dtype = np.dtype(str(space.dtype))  # numpy's own instance, which a pickled one isn't
         self.blank: Array = np.zeros((), self.dtype)  # a value that a model can take
+        self.width = self.size  # as features
         if not isinstance(space, Box):
-            counts, first = (array.reshape(self.own_shape) for array in choices_of(space))
-            self.blank, self._last = first.astype(self.dtype), first + (counts - 1)
+            counts, first = choices_of(space)
+            self.blank = first.astype(self.dtype).reshape(self.own_shape)
+            self._last = (first + counts - 1).reshape(self.own_shape)
+            if self.is_categorical:  # each choice is one-hot, from its offset on
+                self.width, self.offsets = int(counts.sum()), counts.cumsum() - counts
 
     def read(self, value: Any, batch: Shape = ()) -> Array:
         """This leaf of `value`, perhaps not copied, refusing what a cast would silently change."""
-        array = as_numbers(self.name, find(self.name, value, self.path))
+        array: Array = find(self.name, value, self.path)
+        if type(array) is not np.ndarray or array.dtype is not self.dtype:
+            array = as_numbers(self.name, array)
         if array.shape != batch + self.own_shape:
             raise ObservationError(
                 f"{self.name} has shape {array.shape}, but its space says {batch + self.own_shape}"
             )
-        if array.dtype == self.dtype:
+        if array.dtype is self.dtype:
             return array
         with np.errstate(invalid="ignore", over="ignore"):
             cast = array.astype(self.dtype)
@@ -79,18 +85,17 @@ class Items:
             for inner, leaf in leaves(space.feature_space)
         ]
 
-    def read(self, value: Any, batch: Shape) -> Fields:
+    def write(self, fields: Fields, value: Any, batch: Shape) -> None:
         found = find(self.name, value, self.path)
         if not batch:
-            return self._pad(found)
-        if self._count(found) != batch[0]:
-            raise ObservationError(
-                f"{self.name} must hold one sequence for each of {batch[0]} rows"
-            )
-        rows = [self._pad(sequence) for sequence in found]
-        return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+            self._pad(fields, (), found)
+        elif self._count(found) == batch[0]:
+            for row, sequence in enumerate(found):
+                self._pad(fields, (row,), sequence)
+        else:
+            raise ObservationError(f"{self.name} must hold a sequence for each of {batch[0]} rows")
 
-    def _pad(self, sequence: Any) -> Fields:
+    def _pad(self, fields: Fields, row: Shape, sequence: Any) -> None:
         stacked, first = self.space.stack, self.leaves[0]
         length = self._count(find(first.name, sequence, first.path) if stacked else sequence)
         if length > self.most:
@@ -98,14 +103,14 @@ class Items:
                 f"{self.name} has {length} items, and the model takes {self.most}; "
                 "raise Model(max_items=)"
             )
-        fields = {self.name: np.array(length)}
+        fields[self.name][row] = length
         for leaf in self.leaves:
-            fields[leaf.name] = padded = np.full(leaf.shape, leaf.blank)
+            padded = fields[leaf.name][row]
+            padded[length:] = leaf.blank
             if length and stacked:
                 padded[:length] = leaf.read(sequence, (length,))
             elif length:
                 padded[:length] = [leaf.read(item) for item in sequence]
-        return fields
 
     def _count(self, sequence: Any) -> int:
         if not isinstance(sequence, tuple | list) and not getattr(sequence, "ndim", 0):
@@ -130,11 +135,12 @@ class Tree:
             leaf for items in self.sequences for leaf in (items.length, *items.leaves)
         ]
 
-    def read(self, value: Any, batch: Shape = ()) -> Fields:
-        fields = {leaf.name: leaf.read(value, batch) for leaf in self.arrays}
+    def write(self, fields: Fields, value: Any, batch: Shape) -> None:
+        """Copy `value` into these arrays."""
+        for leaf in self.arrays:
+            fields[leaf.name][...] = leaf.read(value, batch)
         for items in self.sequences:
-            fields |= items.read(value, batch)
-        return fields
+            items.write(fields, value, batch)
 
     def batch_of(self, value: Any) -> Shape:
         """(n,) if `value` is a batch, else (). Sequences alone can't tell, and count as one."""

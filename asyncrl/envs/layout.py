@@ -5,7 +5,6 @@ critic's view. So recording, sending and batching are the same for every space a
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,6 @@ from asyncrl.errors import ObservationError
 
 OBSERVATION, STATE, CENTRAL = "observation", "state", "central"
 ALIGNMENT = 8
-_NO_FLAGS = np.array(False)
 
 
 class Slot(NamedTuple):
@@ -57,6 +55,14 @@ class Layout:
             self.slots[name] = Slot(slice(size, end), shape, dtype)
             size = math.ceil(end / ALIGNMENT) * ALIGNMENT
         self.bytes = size
+        self._record = np.dtype(
+            {
+                "names": list(self.slots),
+                "formats": [(slot.dtype, slot.shape) for slot in self.slots.values()],
+                "offsets": [slot.span.start for slot in self.slots.values()],
+                "itemsize": size,
+            }
+        )
         self.packed = list(kinds) != [OBSERVATION]
         self.shape: Shape = (size,) if self.packed else self.leaves[0].shape
         self.dtype = np.dtype(np.uint8) if self.packed else self.leaves[0].dtype
@@ -65,10 +71,8 @@ class Layout:
         """Views of the fields of one row or of many."""
         if not self.packed:
             return {OBSERVATION: rows}
-        return {
-            name: rows[..., span].view(dtype).reshape(rows.shape[:-1] + shape)
-            for name, (span, shape, dtype) in self.slots.items()
-        }
+        records = rows.view(self._record)[..., 0]
+        return {name: records[name] for name in self.slots}
 
     def blank(self, count: int) -> Array:
         """Rows that a model can take."""
@@ -79,15 +83,14 @@ class Layout:
                 fields[leaf.name][...] = leaf.blank
         return rows
 
-    def read(self, observation: Any, info: Mapping[str, Any], batch: Shape) -> Fields:
-        """The fields that an env supplies, from what its `reset` or `step` returned."""
-        fields = self.observation.read(observation, batch)
+    def write(self, fields: Fields, observation: Any, info: Any, batch: Shape = ()) -> None:
+        """Fill the fields that an env supplies, from what its `reset` or `step` returned."""
+        self.observation.write(fields, observation, batch)
         if self.spaces.masked:
-            mask = observation[MASK] if self._mask_is_observed else info.get(MASK)
-            fields[MASK] = _NO_FLAGS if mask is None else self.actions.read_mask(mask, batch)
+            mask = observation[MASK] if self._mask_is_observed else (info or {}).get(MASK)
+            fields[MASK][...] = False if mask is None else self.actions.read_mask(mask, batch)
         if self.central is not None:
-            fields |= self.central.read(info[CENTRAL], batch)
-        return fields
+            self.central.write(fields, info[CENTRAL], batch)
 
     def require_usable(self, rows: Array, ended: Array | bool = False) -> None:
         fields = self.split(rows)
@@ -109,7 +112,8 @@ class Layout:
     def request(self, observation: Any, mask: Any, state: Any) -> tuple[Fields, bool]:
         """A caller's arguments, copied, with a batch axis; and whether they came without one."""
         batch = self.observation.batch_of(observation)
-        fields = self.observation.read(observation, batch)
+        fields = {x.name: np.empty(batch + x.shape, x.dtype) for x in self.observation.leaves}
+        self.observation.write(fields, observation, batch)
         for leaf in self.observation.leaves:
             leaf.require_usable(fields[leaf.name])
         if mask is None and self._mask_is_observed:
@@ -127,7 +131,7 @@ class Layout:
             fields[STATE] = _state(state, self.initial_state, batch)
         elif state is not None:
             raise ObservationError("this policy has no memory, so state must be None")
-        return {name: (a if batch else a[None]).copy() for name, a in fields.items()}, not batch
+        return {name: a if batch else a[None] for name, a in fields.items()}, not batch
 
 
 def observes_mask(spaces: Spaces) -> bool:
@@ -136,8 +140,10 @@ def observes_mask(spaces: Spaces) -> bool:
 
 def _state(state: Any, initial: Array, batch: Shape) -> Array:
     if state is None:
-        return np.broadcast_to(initial, batch + initial.shape)
-    array = as_numbers(STATE, state).astype(initial.dtype, copy=False)
+        return np.broadcast_to(initial, batch + initial.shape).copy()
+    array = as_numbers(STATE, state).astype(initial.dtype)
     if array.shape != batch + initial.shape:
         raise ObservationError(f"state has shape {array.shape}, not {batch + initial.shape}")
+    if not np.isfinite(array).all():
+        raise ObservationError("state holds a value that is not finite")
     return array

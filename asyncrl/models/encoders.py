@@ -4,13 +4,11 @@ import math
 from collections.abc import Sequence
 from copy import deepcopy
 
-import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from asyncrl.envs.fields import Items, Leaf, Tree
-from asyncrl.envs.spaces import choices_of
 from asyncrl.errors import SettingsError
 from asyncrl.models.config import Model, image_axes
 from asyncrl.models.inputs import Inputs, Tensors, is_item
@@ -25,18 +23,16 @@ class Flat(nn.Module):
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         super().__init__()
         self._leaves = leaves
-        self._counts = {x.name: choices_of(x.space)[0] for x in leaves if x.is_categorical}
-        self.size = sum(int(np.sum(self._counts.get(x.name, x.size))) for x in leaves)
+        self.size = sum(leaf.width for leaf in leaves)
 
     def forward(self, tensors: Tensors) -> Tensor:
         parts = []
         for leaf in self._leaves:
             x = tensors[leaf.name]
             x = x.reshape(*x.shape[: x.ndim - len(leaf.own_shape)], leaf.size)
-            if (counts := self._counts.get(leaf.name)) is not None:
-                columns = x + torch.tensor(counts.cumsum() - counts, device=x.device)
-                zeros = torch.zeros(*x.shape[:-1], int(counts.sum()), device=x.device)
-                x = zeros.scatter(-1, columns, 1.0)
+            if leaf.is_categorical:
+                columns = x + torch.tensor(leaf.offsets, device=x.device)
+                x = torch.zeros(*x.shape[:-1], leaf.width, device=x.device).scatter(-1, columns, 1)
             parts.append(x)
         return _joined(parts)
 

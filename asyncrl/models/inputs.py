@@ -33,6 +33,7 @@ class Inputs(nn.Module):
     def __init__(self, tree: Tree, model: Model) -> None:
         super().__init__()
         self._leaves = tree.leaves
+        self._is_custom = model.is_custom
         self._lengths = {leaf.name: items.name for items in tree.sequences for leaf in items.leaves}
         self._images = {leaf.name for leaf in tree.arrays if model.sees_image(leaf)}
         self._counts = {items.name for items in tree.sequences}
@@ -71,9 +72,21 @@ class Inputs(nn.Module):
         if leaf.name not in self._images:
             rows = moments.forward(x.reshape(-1, leaf.size).double())
             return rows.clamp_(-CLIP, CLIP).view(x.shape)
+        return self._standardise_image(leaf, moments, x)
+
+    def _standardise_image(self, leaf: Leaf, moments: Moments, x: Tensor) -> Tensor:
+        """For our own encoder the channels go last in memory, while a pixel is still a byte."""
+        axes = [axis + 1 for axis in image_axes(leaf.shape)]
+        places = axes if self._is_custom else [1, 2]
         precision = torch.float64 if x.dtype == torch.float64 else torch.float32
-        mean, scale = (m.to(precision).view(_channels(leaf)) for m in (moments.mean, moments.scale))
-        return x.to(precision, copy=True).sub_(mean).mul_(scale).float().clamp_(-CLIP, CLIP)
+        # Whole images of each, since broadcasting over a few channels is several times slower.
+        mean, scale = (
+            m.to(precision).view(_channels(leaf)).expand(1, *leaf.shape).movedim(axes, places)
+            for m in (moments.mean, moments.scale)
+        )
+        x = x.movedim(axes, places).contiguous().to(precision, copy=True)
+        x = x.sub_(mean.contiguous()).mul_(scale.contiguous()).float().clamp_(-CLIP, CLIP)
+        return x.movedim(places, axes)
 
 
 def is_item(lengths: Tensor, most: int) -> Tensor:

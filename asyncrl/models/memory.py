@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+
+MOST_PADDED = 2  # rows run through the network per real row
 
 
 class Memory(nn.Module):
@@ -29,13 +30,22 @@ class Memory(nn.Module):
         lengths = torch.diff(starts, append=starts.new_tensor([len(x)]))
         lengths, by_length = lengths.sort(descending=True, stable=True)
         starts = starts[by_length]
-        times = torch.arange(int(lengths[0]), device=x.device)[:, None]
-        alive = times < lengths  # [time, run]
-        order = (starts + times)[alive]  # the rows, a time step after another, with no padding
-        initial = tuple(
-            part.contiguous() for part in torch.split(state[starts][None], self.size, 2)
-        )
-        packed = PackedSequence(x.index_select(0, order), alive.sum(1).cpu())
-        output, _ = self.rnn(packed, initial if self._is_lstm else initial[0])
-        in_order: Tensor = output.data.index_select(0, order.argsort())
-        return in_order
+        outputs, orders = [], []
+        # Padded, because the backward pass of a packed sequence is quadratic on a CPU.
+        while len(starts):
+            longest, runs = int(lengths[0]), torch.arange(1, len(starts) + 1, device=x.device)
+            alike = int((runs * longest <= MOST_PADDED * lengths.cumsum(0)).sum())
+            times = torch.arange(longest, device=x.device)[:, None]
+            rows = (starts[:alike] + times).clamp_(max=len(x) - 1).ravel()
+            real = (times < lengths[:alike]).ravel().nonzero()[:, 0]
+            padded = x.index_select(0, rows).view(longest, alike, -1)
+            outputs.append(self._unroll(padded, state[starts[:alike]]).index_select(0, real))
+            orders.append(rows[real])
+            starts, lengths = starts[alike:], lengths[alike:]
+        return torch.cat(outputs).index_select(0, torch.cat(orders).argsort())
+
+    def _unroll(self, x: Tensor, state: Tensor) -> Tensor:
+        """From [time, runs, inputs] to [time x runs, size]."""
+        initial = tuple(part.contiguous() for part in torch.split(state[None], self.size, 2))
+        output: Tensor = self.rnn(x, initial if self._is_lstm else initial[0])[0]
+        return output.flatten(0, 1)

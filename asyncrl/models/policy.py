@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from asyncrl.arrays import Array
 from asyncrl.envs.actions import MASK
 from asyncrl.envs.fields import Fields, Leaf
-from asyncrl.envs.spaces import Spaces, choices_of
+from asyncrl.envs.spaces import Spaces
 from asyncrl.files import PathLike
 from asyncrl.models.config import CLIP, Model
 from asyncrl.models.samplers import Dice, Sampler
@@ -117,11 +117,9 @@ class Policy:
         """As `inputs.Inputs` and `encoders.Flat` make them."""
         x = values.reshape(len(values), -1)
         if leaf.is_categorical:
-            counts, first = choices_of(leaf.space)
-            one_hot = np.zeros((len(x), counts.sum()), np.float32)
-            one_hot[
-                np.arange(len(x))[:, None], x.astype(int) + (counts.cumsum() - counts - first)
-            ] = 1
+            columns = x.astype(np.int64) + (leaf.offsets - leaf.blank.ravel().astype(np.int64))
+            one_hot = np.zeros((len(x), leaf.width), np.float32)
+            one_hot[np.arange(len(x))[:, None], columns] = 1
             return one_hot
         if isinstance(leaf.space, Box) and self.model.normalize:
             x = x - self.weights[f"inputs.moments.{index}.mean"]

@@ -20,12 +20,13 @@ TIMER_INTERVAL = 0.001
 def make_trainer(job: Job) -> asyncrl.Trainer:
     names = ("rollout_length", "batch_size", "minibatch_size", "epochs")
     algorithm = asyncrl.PPO(**{n: getattr(job, n) for n in names if getattr(job, n) is not None})
+    model = asyncrl.Model(memory="lstm" if job.lstm else None)
     env = partial(SlowEnv if job.slow else make_env, job.env_id)
     options = {"processes": job.processes, "device": job.device, "seed": job.seed}
     if job.envs is not None:
         actors = job.envs if job.slow else job.processes or 1
         options |= {"actors": actors, "envs_per_actor": job.envs // actors}
-    return asyncrl.Trainer(env, algorithm, **options)
+    return asyncrl.Trainer(env, algorithm, model=model, **options)
 
 
 async def save_snapshot(trainer: asyncrl.Trainer, recorder: Recorder) -> None:
@@ -60,6 +61,7 @@ async def train(recorder: Recorder) -> None:
         if job.probe_loop:
             tasks.create_task(probe_loop(recorder, training))
         stats = await training
+        recorder.finish(stats.mean_return)
         if stats.solved:
             await save_snapshot(trainer, recorder)
             recorder.folder.solved_file.touch()

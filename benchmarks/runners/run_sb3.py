@@ -1,10 +1,12 @@
 """Stable-Baselines3's PPO, whose default policy is a separate 64x64 tanh actor and critic."""
 
 import sys
+from collections import deque
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Dict
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import LinearSchedule
@@ -21,6 +23,8 @@ class BatchVecEnv(VecEnv):
 
     def __init__(self, job: Job) -> None:
         self._envs = EnvBatch(job.env_id, job.envs, job.slow)
+        self._returns = np.zeros(job.envs)
+        self.recent_returns: deque[float] = deque(maxlen=100)
         super().__init__(job.envs, self._envs.observation_space, self._envs.action_space)
 
     def reset(self) -> np.ndarray:
@@ -32,7 +36,10 @@ class BatchVecEnv(VecEnv):
     def step_wait(self) -> tuple:
         steps = self._envs.step(self._actions)
         infos: list[dict] = [{} for _ in range(self.num_envs)]
+        self._returns += steps.rewards
         for i, observation in steps.final_observations.items():
+            self.recent_returns.append(self._returns[i])
+            self._returns[i] = 0
             infos[i]["terminal_observation"] = observation
             infos[i]["TimeLimit.truncated"] = not steps.terminated[i]
         return steps.observations, steps.rewards, steps.terminated | steps.truncated, infos
@@ -81,8 +88,19 @@ def make_model(job: Job) -> PPO:
     if job.anneal_steps:
         for name in ("learning_rate", "clip_range"):
             options[name] = LinearSchedule(options[name], end=0, end_fraction=1)
-    return PPO(
-        "MlpPolicy",
+    kind, policy = PPO, "MlpPolicy"
+    if job.lstm:
+        from sb3_contrib import RecurrentPPO
+
+        kind, policy = RecurrentPPO, "MlpLstmPolicy"
+        shared = {"shared_lstm": True, "enable_critic_lstm": False}
+        options["policy_kwargs"] = {"lstm_hidden_size": 64, **shared}
+    elif isinstance(env.observation_space, Dict):
+        policy = "MultiInputPolicy"
+    elif len(env.observation_space.shape) == 3:
+        policy = "CnnPolicy"
+    return kind(
+        policy,
         env,
         n_steps=job.batch_size // job.envs,  # SB3's batch is always one rollout of every env
         batch_size=job.minibatch_size,
@@ -95,9 +113,12 @@ def make_model(job: Job) -> PPO:
 
 def main() -> None:
     recorder = Recorder.from_command_line()
-    torch.set_num_threads(1)
+    torch.set_num_threads(recorder.job.threads)
     torch.distributions.Distribution.set_default_validate_args(False)
-    make_model(recorder.job).learn(recorder.job.anneal_steps or sys.maxsize, Follow(recorder))
+    model = make_model(recorder.job)
+    model.learn(recorder.job.anneal_steps or sys.maxsize, Follow(recorder))
+    returns = model.env.unwrapped.recent_returns
+    recorder.finish(float(np.mean(returns)) if returns else None)
 
 
 if __name__ == "__main__":

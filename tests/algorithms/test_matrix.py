@@ -140,9 +140,9 @@ async def test_at_zero_lag_the_stored_actions_have_a_ratio_of_one(algorithm):
 
 async def test_a_multi_agent_task_improves_with_a_central_critic():
     def make():
-        from mpe2 import simple_spread_v3
+        from mpe2 import simple_spread_v4
 
-        return simple_spread_v3.parallel_env(N=2, local_ratio=0.0)
+        return simple_spread_v4.parallel_env(N=2, local_ratio=0.0)
 
     async with Trainer(make, model=Model(critic="central"), seed=0) as trainer:
         at_random = await trainer.evaluate(60, seed=0, deterministic=False)

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+from asyncrl import Sampler, SettingsError
+from asyncrl.envs.actions import Actions
+from asyncrl.models.samplers import Dice
+
+ROWS = 50_000
+
+
+def roll(space, parameters, sampler, allowed=None, explore=None):
+    dice, rows = Dice(Actions(space), sampler, seed=0), np.tile(np.float32(parameters), (ROWS, 1))
+    if allowed is not None:
+        dice.mask(rows, np.tile(np.array(allowed, bool), (ROWS, 1)))
+    return dice.roll(rows, explore)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "allowed", "expected"),
+    [
+        (Sampler(), None, [0.1, 0.2, 0.6, 0.1]),
+        (Sampler(), [1, 1, 0, 1], [0.25, 0.5, 0, 0.25]),
+        (Sampler(argmax=True), None, [0, 0, 1, 0]),
+        (Sampler(argmax=True, epsilon=0.2), None, [0.05, 0.05, 0.85, 0.05]),
+        (Sampler(argmax=True, epsilon=0.3), [1, 1, 0, 1], [0.1, 0.8, 0, 0.1]),
+        (Sampler(epsilon=0.4), None, [0.16, 0.22, 0.46, 0.16]),
+    ],
+)
+def test_choices_follow_the_probabilities_that_are_reported(sampler, allowed, expected):
+    samples, log_probs = roll(Discrete(4), np.log([0.1, 0.2, 0.6, 0.1]), sampler, allowed)
+    np.testing.assert_allclose(np.bincount(samples, minlength=4) / ROWS, expected, atol=0.01)
+    np.testing.assert_allclose(np.exp(log_probs), np.take(expected, samples), atol=1e-6)
+
+
+def test_a_deterministic_request_ignores_the_sampler():
+    samples, _ = roll(Discrete(3), [0, 1, 0], Sampler(epsilon=1), explore=np.zeros((ROWS, 1)))
+    assert set(samples) == {1}
+
+
+@pytest.mark.parametrize("noise", [0, 0.1, 1])
+def test_noise_scales_the_gaussian(noise):
+    samples, log_probs = roll(Box(-9, 9, (1,)), [2, np.log(3)], Sampler(noise=noise))
+    assert (samples.mean(), samples.std()) == pytest.approx((2, 3 * noise), abs=0.05)
+    if noise:
+        assert -log_probs.mean() == pytest.approx(np.log(3 * noise * 4.1327), abs=0.02)
+
+
+@pytest.mark.parametrize("sampler", [Sampler(), Sampler(argmax=True, epsilon=0.5)])
+def test_a_choice_with_nothing_allowed_takes_its_first_value_for_certain(sampler):
+    samples, log_probs = roll(MultiDiscrete([3, 3]), [0, 5, 0] * 2, sampler, [0, 0, 0, 0, 0, 1])
+    assert (samples == [0, 2]).all()
+    np.testing.assert_allclose(log_probs, 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("field", [{"epsilon": 2}, {"noise": -1}, {"argmax": "yes"}])
+def test_an_impossible_sampler_is_refused(field):
+    with pytest.raises(SettingsError, match=next(iter(field))):
+        Sampler(**field)
