@@ -1,15 +1,21 @@
 import contextlib
+import json
 import os
 import pty
 import re
 import shlex
 import signal
-from dataclasses import replace
+import sys
+from dataclasses import fields, replace
 
 import gymnasium
+import imageio.v3
+import onnxruntime
 import pytest
 
 import asyncrl
+from asyncrl.cli import config
+from asyncrl.envs import ids
 from asyncrl.files import write_atomically
 from tests.toys import start_python
 
@@ -74,6 +80,9 @@ def test_an_interrupt_saves_and_exits(tmp_path, number):
         ("train CartPole-v1 --gamma 2", "gamma must be from 0 to 1"),
         ("train CartPole-v1 --steps 0", "steps must be"),
         ("train CartPole-v1 --actors 0", "actors must be"),
+        ("train CartPole-v1 --algo impala --epochs 2", "impala has no epochs"),
+        ("train CartPole-v1 --resume", "needs the --run-dir"),
+        ("plot nowhere", "nowhere is not a run folder"),
         ("eval nowhere", "can't read the checkpoint nowhere"),
     ],
 )
@@ -101,3 +110,91 @@ def test_eval_imports_nothing_that_a_checkpoint_names(tmp_path, make_checkpoint)
     status, output, errors = run(tmp_path, "eval", "c")
     assert (status, output) == (1, "")
     assert "--env" in errors
+
+
+def test_a_configured_run_resumes_to_a_total_and_is_plotted_filmed_and_exported(tmp_path):
+    (tmp_path / "run.toml").write_text(
+        """
+        env = "CartPole-v1"
+        algo = "impala"
+        steps = 1e3
+        run_dir = "run"
+        processes = 0
+        algorithm = { gamma = 0.5, batch_size = 500, learning_rate = { 0 = 1e-3, 1_000_000 = 0 } }
+        [model]
+        hidden = [8]
+        """,
+        encoding="utf-8-sig",
+    )
+    _, output, _ = run(tmp_path, "train", "--config", "run.toml", "--gamma", "0.9")
+    assert output.startswith("Stopped after 1,000 steps")
+    resume = ("train", "--run-dir", "run", "--resume")
+    assert "1,000 trained steps already" in run(tmp_path, *resume)[1]
+    assert run(tmp_path, *resume, "--steps", "1500")[1].startswith("Stopped after 1,500 steps")
+    settings = json.loads((tmp_path / "run/settings.json").read_text())
+    assert (settings["algo"], settings["model"]["hidden"]) == ("impala", [8])
+    assert settings["algorithm"]["gamma"] == 0.9
+    assert settings["algorithm"]["learning_rate"] == {"0": 0.001, "1000000": 0}
+
+    assert run(tmp_path, "plot", "run", "-o", "curve.svg")[0] == 0
+    assert "IMPALA (1 run)" in (tmp_path / "curve.svg").read_text()
+    assert "did you mean train/entropy?" in run(tmp_path, "plot", "run", "--metric=train/entrpy")[2]
+
+    _, output, _ = run(tmp_path, "eval", "run", "--episodes", "1", "--video", "play.gif")
+    frames = imageio.v3.imread(tmp_path / "play.gif")
+    assert f"return {len(frames) - 1:.2f} in play.gif" in output
+    assert (frames[0] != frames[-1]).any()
+
+    assert run(tmp_path, "export", "run", "p.onnx")[::2] == (0, "")
+    session = onnxruntime.InferenceSession(tmp_path / "p.onnx")
+    assert [port.name for port in session.get_outputs()] == ["action", "parameters"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sede = 1", "'sede' is not a setting; did you mean seed"),
+        ("[algorithm]\nlearning-rate = 1", "did you mean learning_rate"),
+        ("gamma = 0.9", r"did you mean gamma in \[algorithm\]"),
+        ("[model]\nsteps = 1", "did you mean steps at the top"),
+        ("[modle]\nhidden = [1]", r"did you mean \[model\]"),
+        ("[ppo]\ngamma = 1", "the tables are algorithm, model"),
+        ('algorithm = "ppo"', "named by algo"),
+        ("seed = ", "not TOML.*column 8|not TOML.*end of document"),
+    ],
+)
+def test_a_mistaken_key_gets_a_suggestion(tmp_path, text, message):
+    (tmp_path / "c.toml").write_text(text)
+    with pytest.raises(asyncrl.SettingsError, match=message):
+        config.from_file(tmp_path / "c.toml")
+
+
+def test_every_setting_has_a_key_and_a_flag():
+    def names(*kinds):
+        return {field.name for kind in kinds for field in fields(kind)}
+
+    assert {table: names(kind) for table, kind in config.TABLES.items()} == {
+        "algorithm": names(asyncrl.PPO, asyncrl.IMPALA),
+        "model": names(asyncrl.Model),
+        "limits": names(asyncrl.Limits),
+        "logging": names(asyncrl.Logging) - {"callbacks"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("env", "shape"), [("ALE/Pong-v5", (4, 84, 84)), ("HalfCheetah-v5", (17,))]
+)
+def test_atari_and_mujoco_need_only_their_ids(tmp_path, env, shape):
+    sizes = ("--steps=1", "--batch-size=32", "--rollout-length=8", "--actors=2", "--processes=1")
+    status, _, errors = run(tmp_path, "train", env, "--run-dir", "run", *sizes)
+    assert (status, "Overriding" in errors) == (0, False)
+    assert asyncrl.load(tmp_path / "run").observation_space.shape == shape
+
+
+@pytest.mark.parametrize(
+    ("env", "module", "extra"), [("ALE/Pong-v5", "ale_py", "atari"), ("Ant-v5", "mujoco", "mujoco")]
+)
+def test_a_missing_extra_is_named_with_its_command(monkeypatch, env, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(asyncrl.SettingsError, match=rf'pip install "asyncrl\[{extra}\]"'):
+        ids.make(env)

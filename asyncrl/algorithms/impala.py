@@ -23,8 +23,6 @@ SMALL_BATCH, LARGE_BATCH = 256, 1024
 class IMPALA(PolicyGradient):
     """IMPALA's hyperparameters. docs/algorithms.md describes each."""
 
-    entropy_coefficient: float | Schedule = 0.01
-
     def plan(self, envs: int, model: Model) -> Plan:
         """Batches are small, because each gives one step only."""
         rollout_length = self._rollout_length(envs, model, LARGE_BATCH)

@@ -1,5 +1,6 @@
 """Gymnasium registrations, carried to child processes that never ran `gymnasium.register`."""
 
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 
@@ -24,6 +25,8 @@ def export_registry() -> list[bytes]:
 
 
 def import_registry(exported: list[bytes]) -> None:
+    # A package registers its envs again when this process comes to import it.
+    warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
     for data in exported:
         with suppress(Exception):
             spec = cloudpickle.loads(data)

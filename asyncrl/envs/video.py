@@ -26,6 +26,7 @@ def filmed(source: EnvSource, path: Path) -> Iterator[EnvSource]:
         raise SettingsError(f"env {source.name} is async or a vector env, which can't be recorded")
     if sys.platform == "linux" and "DISPLAY" not in os.environ:
         os.environ.setdefault("MUJOCO_GL", "egl")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
