@@ -9,6 +9,8 @@ import time
 import numpy as np
 import psutil
 import pytest
+from gymnasium.spaces import Box
+from gymnasium.wrappers import TransformObservation
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from asyncrl import (
@@ -223,12 +225,16 @@ def test_weights_and_biases_gets_the_metrics_offline(tmp_path):
 
 
 async def test_an_endless_episode_takes_no_more_memory_as_it_goes_on():
-    me, model = psutil.Process(), Model(memory="gru", memory_size=256, hidden=())
+    def make():
+        wide = Box(0, np.inf, (255,), np.float64)
+        return TransformObservation(Counter(length=10**9), lambda x: x.repeat(85), wide)
+
+    me, model = psutil.Process(), Model(memory="gru", memory_size=8, hidden=())
     before, algorithm = set(me.children()), IMPALA(rollout_length=4, batch_size=256)
     options = {"model": model, "processes": 1, "envs_per_actor": 64}
-    async with Trainer(lambda: Counter(length=10**9), algorithm, **options) as trainer:
+    async with Trainer(make, algorithm, **options) as trainer:
         sizes = []
-        for steps in (10_000, 40_000):  # the second brings 40 MB of states
+        for steps in (10_000, 30_000):  # the second brings 60 MB of observations
             await trainer.run(steps=steps)
             sizes.append(sum(child.memory_info().rss for child in set(me.children()) - before))
     assert sizes[1] - sizes[0] < 20e6

@@ -58,7 +58,7 @@ class EnvSource:
                 envs = []
                 for index in range(self.builds(len(rows))):
                     factory = partial(self.factory, *(leases[index] if leases else ()))
-                    env = await build(factory, stack)
+                    env = await build(factory, stack, must_close=bool(leases))
                     envs.append(with_masks_in_info(env) if self.has_mask_method else env)
                 if self.is_team:
                     yield TeamEnv(envs[0], board, rows[0], options)
@@ -120,7 +120,8 @@ def blamed_on(name: str) -> Iterator[None]:
         raise EnvError(f"env {name} awaited something that had been cancelled") from error
 
 
-async def build(factory: Callable[[], Any], stack: AsyncExitStack) -> Any:
+async def build(factory: Callable[[], Any], stack: AsyncExitStack, must_close: bool = False) -> Any:
+    """An env that `stack` closes. With `must_close`, failing to is an error even when cancelled."""
     env = await resolved(factory())
     identity = id(getattr(env, "unwrapped", env))
     if identity in _in_use:
@@ -130,11 +131,13 @@ async def build(factory: Callable[[], Any], stack: AsyncExitStack) -> Any:
     _in_use.add(identity)
     stack.callback(_in_use.discard, identity)
     if hasattr(env, "close"):
-        stack.push_async_exit(partial(_close, env))
+        stack.push_async_exit(partial(_close, env, must_close))
     return env
 
 
-async def _close(env: Any, kind: object, earlier: BaseException | None, trace: object) -> None:
+async def _close(
+    env: Any, must: bool, kind: object, earlier: BaseException | None, trace: object
+) -> None:
     """Close the env. If that fails too, an earlier error stays the one that is raised."""
     finish_undisturbed()
     try:
@@ -148,3 +151,5 @@ async def _close(env: Any, kind: object, earlier: BaseException | None, trace: o
         else:  # cancelled, so there is no caller left to tell
             context = {"message": f"env {name_of(env)} failed to close", "exception": error}
             asyncio.get_running_loop().call_exception_handler(context)
+            if must:
+                raise

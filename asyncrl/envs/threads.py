@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from threading import Thread
@@ -11,6 +12,7 @@ from typing import Any
 from asyncrl.envs.masks import mask_method
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.source import EnvLike, factory_of, label_of
+from asyncrl.tasks import CLEANUP_SECONDS
 
 
 def threaded(env: EnvLike) -> EnvLike:
@@ -62,7 +64,9 @@ class ThreadedEnv:
         try:
             await asyncio.wrap_future(self._built)
         except BaseException:
-            self._finish()  # a constructor can't be interrupted, so its env is closed after it
+            # A constructor can't be interrupted. Its env may hold a pool's resource until closed.
+            with suppress(Exception):
+                await asyncio.wait_for(self.close(), CLEANUP_SECONDS)
             raise
 
     def __getattr__(self, name: str) -> Any:

@@ -41,7 +41,7 @@ async def test_an_env_whose_builder_was_cancelled_is_still_closed():
     building = asyncio.ensure_future(threaded(build)())
     await until(started.is_set)
     building.cancel()
+    asyncio.get_running_loop().call_later(0.05, release.set)
     with pytest.raises(asyncio.CancelledError):
         await building
-    release.set()
-    await until(lambda: census.closed == 1)
+    assert census.closed == 1
