@@ -1,5 +1,7 @@
 """Where a trainer starts from."""
 
+from dataclasses import replace
+
 from asyncrl.errors import SettingsError
 from asyncrl.files import PathLike
 from asyncrl.models.checkpoint import LATEST, Checkpoint
@@ -33,6 +35,8 @@ def starting_point(
                 "or choose another folder"
             )
         start = start or latest
+    elif start is not None:  # a run of its own, also to Weights & Biases
+        start = replace(start, about={**start.about, "run_id": None})
     folder.rewind(start.about.get("trained_steps", 0) if start else 0)
     return start
 

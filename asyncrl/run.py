@@ -15,7 +15,7 @@ from asyncrl.learning.learner import Learner
 from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.monitor import Monitor, Score
 from asyncrl.reporting.stats import Stats
-from asyncrl.tasks import race, task_group
+from asyncrl.tasks import CLEANUP_SECONDS, race, task_group
 
 SCREENING_EPISODES = 10
 CONFIRMING_EPISODES = 100
@@ -58,7 +58,7 @@ class Run:
         errors: list[Exception] = []
         async with task_group() as group:
             group.start_soon(self._bound_cancellation, fleet)
-            for phase in (self._train, self._pause, Monitor.save, Monitor.report):
+            for phase in (self._train, self._pause, Monitor.save, self._report):
                 # A run that fails before learning anything shouldn't use up its folder.
                 if phase is Monitor.save and errors and not fleet.ledger.stats().updates:
                     break
@@ -97,6 +97,15 @@ class Run:
             ledger.solved = self._solution is not None
         finally:
             ledger.end_run()
+
+    async def _report(self, monitor: Monitor) -> None:
+        """Report the final statistics. A callback can't hold up a cancellation for long."""
+
+        async def lose_patience() -> None:
+            await self.cancelled.wait()
+            await anyio.sleep(CLEANUP_SECONDS)
+
+        await race(monitor.report, lose_patience)
 
     async def _learn(self, monitor: Monitor) -> None:
         """Train for `steps`, or until a snapshot reaches `until_return`."""

@@ -36,7 +36,8 @@ class Critic(nn.Module):
             self.inputs = Inputs(layout.central, built_in)
             self.central = Encoder(layout.central, built_in, indices=False)
             size, hidden = size + self.central.size, hidden or USUAL_HIDDEN
-        self.mlp = MLP([size, *hidden, 1], model.activation, output_gain=0.0)
+        indices = policy.gives_indices and self.central is None
+        self.mlp = MLP([size, *hidden, 1], model.activation, 0.0, indices)
         self.moments = Moments(1, memory=100)
 
     def forward(self, features: Tensor, inputs: Tensors, fields: Tensors) -> Tensor:

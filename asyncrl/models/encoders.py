@@ -106,10 +106,10 @@ class Encoder(nn.Module):
         self.size = sum(part.size for part in parts)
         self.is_large = any(isinstance(part, Convolutions) and part.is_large for part in parts)
         first, *others = tree.leaves
-        self._index = indices and not others and isinstance(first.space, Discrete)
+        self.gives_indices = indices and not others and isinstance(first.space, Discrete)
 
     def forward(self, tensors: Tensors) -> Tensor:
-        if self._index:
+        if self.gives_indices:
             return next(iter(tensors.values()))
         return _joined([part.forward(tensors) for part in self._parts])
 
@@ -117,7 +117,7 @@ class Encoder(nn.Module):
 class CustomEncoder(nn.Module):
     """A copy of the user's module, from observations nested like their space to features."""
 
-    is_large = False
+    is_large = gives_indices = False
 
     def __init__(self, tree: Tree, model: Model) -> None:
         super().__init__()

@@ -16,6 +16,20 @@ class Memory(nn.Module):
         self.size = size
         self._is_lstm = kind == "lstm"
         self.rnn = (nn.LSTM if self._is_lstm else nn.GRU)(inputs, size)
+        if not next(self.rnn.parameters()).is_meta:
+            self._initialise()
+
+    @torch.no_grad()
+    def _initialise(self) -> None:
+        """With torch's defaults, an input fades within a few steps, before its use is learned."""
+        weights: Any = self.rnn.all_weights[0]
+        of_inputs, of_state, bias, second_bias = weights
+        of_inputs.normal_(std=self.rnn.input_size**-0.5)
+        for gate in torch.split(of_state, self.size):
+            nn.init.orthogonal_(gate)
+        bias.zero_()
+        second_bias.zero_()
+        bias[self.size : 2 * self.size] = 1  # in both kinds, the gate that keeps the state
 
     def step(self, x: Tensor, state: Tensor) -> Tensor:
         """The next state of each row. Its first `size` columns are the output."""

@@ -19,11 +19,19 @@ _MINUS_ONE = torch.tensor(-1.0)
 class MLP(nn.Module):
     """From [rows, inputs], or from indices that stand for one-hot rows, to [outputs, rows]."""
 
-    def __init__(self, sizes: Sequence[int], activation: str, output_gain: float | None) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: str,
+        output_gain: float | None,
+        indices: bool = False,
+    ) -> None:
         """Without an `output_gain`, the last layer is a hidden one like the others."""
         super().__init__()
         gains = [math.sqrt(2)] * (len(sizes) - 2)
         gains.append(math.sqrt(2) if output_gain is None else output_gain)
+        if indices and len(sizes) > 2:  # one column is the whole input, however many there are
+            gains[0] *= math.sqrt(max(sizes[0] / sizes[1], 1) * 8)
         self.weights = nn.ParameterList(
             nn.init.orthogonal_(torch.empty(outputs, inputs), gain)
             for (inputs, outputs), gain in zip(pairwise(sizes), gains, strict=True)

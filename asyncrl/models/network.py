@@ -40,12 +40,15 @@ class PolicyNetwork(nn.Module):
         self.has_body = bool(model.memory or list(self.encoder.parameters()))
         usual = () if self.encoder.is_large else USUAL_HIDDEN
         self.hidden = usual if model.hidden is None else model.hidden  # between features and heads
+        self.gives_indices = self.encoder.gives_indices
         self.trunk = None
         if model.critic == "shared" and self.hidden and not self.has_body:  # nothing else to share
-            self.trunk = MLP([self.size, *self.hidden], model.activation, output_gain=None)
-            self.size, self.hidden = self.hidden[-1], ()
+            self.trunk = MLP([self.size, *self.hidden], model.activation, None, self.gives_indices)
+            self.size, self.hidden, self.gives_indices = self.hidden[-1], (), False
         outputs = actions.logits + actions.reals
-        self.actor = MLP([self.size, *self.hidden, outputs], model.activation, output_gain=0.01)
+        self.actor = MLP(
+            [self.size, *self.hidden, outputs], model.activation, 0.01, self.gives_indices
+        )
         if actions.reals:
             self.log_std = nn.Parameter(torch.full((actions.reals,), INITIAL_LOG_STD))
 

@@ -124,6 +124,16 @@ async def test_memory_with_masks_with_hybrid_actions(algorithm, model, processes
     assert statistics.fmean(returns) > 0.8
 
 
+@pytest.mark.cuda
+@ALGORITHMS
+@pytest.mark.parametrize("case", [*CASES, "memory"])
+async def test_each_space_is_learned_on_a_gpu(case, algorithm):
+    *spaces, model = CASES.get(case, [Model(memory="lstm")])
+    make = (lambda: Flashcards(*spaces)) if spaces else Recall
+    async with Trainer(make, algorithm, model=model, device="cuda", seed=0) as trainer:
+        assert (await trainer.run(until_return=0.88, steps=400_000)).solved
+
+
 async def test_without_memory_the_same_task_stays_unsolved():
     async with Trainer(Recall, PPO(batch_size=512), seed=0, processes=0) as trainer:
         await trainer.run(steps=30_000)
