@@ -31,7 +31,7 @@ from asyncrl.models.policy import Policy
 from asyncrl.options import Logging
 from asyncrl.reporting.progress import Display
 from asyncrl.reporting.stats import Stats
-from asyncrl.run import Run
+from asyncrl.run import Goal
 from asyncrl.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class PPOAgent(BaseAgent):
         progress: bool = True,
     ) -> Stats:
         """Train on this many more steps. An interrupt or an error keeps what was learned."""
-        steps = Run(total_time_steps, None, None).steps
+        steps = Goal(total_time_steps).steps
         if steps is None:
             raise SettingsError("total_time_steps must be a number of steps, not None")
         logging = replace(self._logging, callbacks=callbacks)

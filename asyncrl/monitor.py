@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import anyio
+import numpy as np
 
 from asyncrl.cluster.fleet import Fleet
 from asyncrl.envs.adapters import resolved
@@ -79,6 +80,18 @@ class Monitor:
                 self._best = score
                 await off_loop(scored.write, self._folder.best)
 
+    async def evaluate(self) -> None:
+        """Score the newest weights, if evaluation is on and they have no score yet."""
+        fleet, logging = self.fleet, self._logging
+        if not logging.evaluate_every or self._evaluated_at >= fleet.ledger.trained_steps:
+            return
+        checkpoint = await fleet.checkpoint()
+        snapshot, episodes = (checkpoint.policy, checkpoint.version), logging.evaluation_episodes
+        result = await fleet.evaluate(snapshot, episodes, seed=EVALUATION_SEED, cut=True)
+        self._evaluated_at = checkpoint.about["trained_steps"]
+        fleet.ledger.evaluation_return = result.mean_return
+        await self.offer(checkpoint, Score(True, result.mean_return))
+
     async def report(self) -> bool:
         """Log the statistics and call the callbacks. False if one of those asks to stop."""
         stats = self.fleet.ledger.stats()
@@ -86,7 +99,7 @@ class Monitor:
             await self._save_once()
             await off_loop(self._write, self._folder, stats.figures())
         answers = [await natively(partial(_call, c, stats)) for c in self._logging.callbacks]
-        return not any(answer is False for answer in answers)
+        return not any(answer is False or answer is np.False_ for answer in answers)
 
     async def _save_once(self) -> None:
         """The latest checkpoint is a folder's first file, so that any used folder can resume."""
@@ -105,21 +118,10 @@ class Monitor:
                 await self.save()
 
     async def _keep_evaluating(self) -> None:
-        fleet, logging = self.fleet, self._logging
         while True:
-            await fleet.wait_until_trained(
-                self._evaluated_at + (logging.evaluate_every or math.inf)
-            )
-            checkpoint = await fleet.checkpoint()
-            result = await fleet.evaluate(
-                (checkpoint.policy, checkpoint.version),
-                logging.evaluation_episodes,
-                seed=EVALUATION_SEED,
-                cut=True,
-            )
-            self._evaluated_at = checkpoint.about["trained_steps"]
-            fleet.ledger.evaluation_return = result.mean_return
-            await self.offer(checkpoint, Score(True, result.mean_return))
+            every = self._logging.evaluate_every or math.inf
+            await self.fleet.wait_until_trained(self._evaluated_at + every)
+            await self.evaluate()
 
     def _open(self, folder: RunFolder) -> None:
         settings = self.fleet.settings

@@ -31,14 +31,22 @@ def starting_point(
         latest = Checkpoint.read(folder.latest, model) if resume else None
         if latest is None or (start is not None and _moment(start) != _moment(latest)):
             raise SettingsError(
-                f"{folder.path} already holds a run; resume that one (resume=True, or --resume), "
-                "or choose another folder"
+                f"{folder.path} already holds a run; go on with that one (resume=True, --resume, "
+                "or an agent's load of the folder), or choose another folder"
             )
         start = start or latest
     elif start is not None:  # a run of its own, also to Weights & Biases
         start = replace(start, about={**start.about, "run_id": None})
     folder.rewind(start.about.get("trained_steps", 0) if start else 0)
     return start
+
+
+def require_same_env(start: Checkpoint, env_id: str | None) -> None:
+    if None not in (saved := start.about.get("env_id"), env_id) and saved != env_id:
+        raise SettingsError(
+            f"{start.name} is from a run on {saved}, not {env_id}; to carry its weights over, "
+            "pass its path as resume, with a new run_dir"
+        )
 
 
 def _moment(checkpoint: Checkpoint) -> tuple[object, ...]:

@@ -15,7 +15,7 @@ from asyncrl.learning.learner import Learner
 from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.monitor import Monitor, Score
 from asyncrl.reporting.stats import Stats
-from asyncrl.tasks import CLEANUP_SECONDS, race, task_group
+from asyncrl.tasks import race, task_group
 
 SCREENING_EPISODES = 10
 CONFIRMING_EPISODES = 100
@@ -23,15 +23,12 @@ TRAINING_PER_EVALUATION = 3  # steps trained between evaluations, per step that 
 
 
 @dataclass
-class Run:
-    steps: int | None
-    seconds: float | None
-    until_return: float | None
-    stopping: asyncio.Event = field(default_factory=asyncio.Event)
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
-    cancelled: asyncio.Event = field(default_factory=asyncio.Event)
-    final: Stats | None = None
-    _solution: Checkpoint | None = None  # that reached `until_return`
+class Goal:
+    """A run's limits, checked."""
+
+    steps: int | None = None
+    seconds: float | None = None
+    until_return: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.steps, float) and self.steps.is_integer():  # as in steps=1e6
@@ -42,6 +39,15 @@ class Run:
             require_number("seconds", self.seconds, above=0)
         if self.until_return is not None:
             require_number("until_return", self.until_return)
+
+
+@dataclass
+class Run(Goal):
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    cancelled: asyncio.Event = field(default_factory=asyncio.Event)
+    final: Stats | None = None
+    _solution: Checkpoint | None = None  # that reached `until_return`
 
     def cancel(self) -> None:
         self.stopping.set()
@@ -58,10 +64,12 @@ class Run:
         errors: list[Exception] = []
         async with task_group() as group:
             group.start_soon(self._bound_cancellation, fleet)
-            for phase in (self._train, self._pause, Monitor.save, self._report):
+            for phase in (self._train, self._pause, Monitor.save, self._evaluate, self._report):
                 # A run that fails before learning anything shouldn't use up its folder.
                 if phase is Monitor.save and errors and not fleet.ledger.stats().updates:
                     break
+                if phase == self._evaluate and errors:
+                    continue
                 try:
                     await phase(monitor)
                 except Exception as error:
@@ -98,12 +106,17 @@ class Run:
         finally:
             ledger.end_run()
 
+    async def _evaluate(self, monitor: Monitor) -> None:
+        """A run that reached its limit has its last weights scored, as they may be its best."""
+        if self._solution is None and not self.stopping.is_set():
+            await race(self.stopping.wait, monitor.evaluate)
+
     async def _report(self, monitor: Monitor) -> None:
         """Report the final statistics. A callback can't hold up a cancellation for long."""
 
         async def lose_patience() -> None:
             await self.cancelled.wait()
-            await anyio.sleep(CLEANUP_SECONDS)
+            await anyio.sleep(monitor.fleet.settings.limits.grace)
 
         await race(monitor.report, lose_patience)
 
@@ -136,8 +149,8 @@ class Run:
         likely = stats.mean_return is not None and stats.mean_return >= self.until_return
         # Async episodes that all run at once take about as long as a screening would.
         at_once = fleet.source.is_async and stats.actors >= CONFIRMING_EPISODES
-        stages = [SCREENING_EPISODES, CONFIRMING_EPISODES]
-        for episodes in stages[(likely or at_once) and not fleet.settings.reproducible :]:
+        screens = fleet.settings.reproducible or not (likely or at_once)
+        for episodes in [SCREENING_EPISODES] * screens + [CONFIRMING_EPISODES]:
             result = await fleet.evaluate((checkpoint.policy, checkpoint.version), episodes)
             if result.mean_return < self.until_return:
                 return stats.trained_steps + TRAINING_PER_EVALUATION * sum(result.lengths)

@@ -28,7 +28,7 @@ Transport = Literal["ipc", "tcp"]
 class Settings:
     """The settings in force. Rollout length and batch size follow the number of actors."""
 
-    env: str
+    env: str  # its name, which says so if it comes from a factory
     reward_threshold: float | None  # as registered with Gymnasium
     algorithm: Algorithm
     model: Model
@@ -102,20 +102,20 @@ class Wishes:
     def settle(
         self, source: EnvSource, pool: Pool | None, model: Model, start: Checkpoint | None
     ) -> Settings:
-        if self.reproducible and (source.is_async or pool or (self.processes or 0) > 1):
+        if self.reproducible and (source.is_async or pool is not None or (self.processes or 0) > 1):
             raise SettingsError(
                 "reproducible=True needs synchronous envs, no Pool and at most one actor process, "
                 "because otherwise timing decides the order of steps"
             )
         processes = self._processes(source, pool)
         actors, width = self._size(source, pool, loops=max(processes, 1))
-        if pool and source.builds(width) > len(pool):
+        if pool is not None and source.builds(width) > len(pool):
             raise SettingsError(f"envs_per_actor is {width}, but the pool has only {len(pool)}")
         algorithm = self.algorithm
         if algorithm is None:
             algorithm = algorithm_from(start.about) if start and "algo" in start.about else PPO()
         settings = Settings(
-            env=source.name,
+            env=source.id or f"{source.name} (from a factory)",
             reward_threshold=source.reward_threshold,
             algorithm=algorithm,
             model=model,
@@ -143,7 +143,7 @@ class Wishes:
                     f"env {source.name} is {'multi-agent' if source.is_team else kind}, so "
                     f"envs_per_actor is {width}, not {self.envs_per_actor}; raise actors instead"
                 )
-        if pool:
+        if pool is not None:
             return len(pool) // source.builds(width), width
         if source.is_team:
             return loops * math.ceil(DEFAULT_ENVS / width / loops), width
@@ -162,7 +162,7 @@ class Wishes:
         if self.reproducible:
             return 1
         most = min(self.limits.cores, MAX_DEFAULT_PROCESSES)  # the learner's core too, niced
-        if pool:
+        if pool is not None:
             return min(most, len(pool))
         return min(most, self.actors or 1) if source.size and not source.is_team else most
 

@@ -25,7 +25,7 @@ from asyncrl.monitor import Monitor
 from asyncrl.options import Limits, Logging
 from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import Stats
-from asyncrl.resuming import Resume, starting_point
+from asyncrl.resuming import Resume, require_same_env, starting_point
 from asyncrl.run import Run, Runs
 from asyncrl.run_folder import RunFolder
 from asyncrl.serving.async_policy import AsyncPolicy
@@ -198,10 +198,12 @@ class Trainer:
             if wishes.run_dir is not None:
                 folder = stack.enter_context(RunFolder.claimed(wishes.run_dir))
             start = await off_loop(starting_point, self._resume, folder, wishes.model)
-            model = wishes.model or (start.model if start else Model())
+            model = start.model if start else wishes.model or Model()
             source = await probe(self._env, central=model.critic == "central")
             if start is not None:
-                start.require_for(source.spaces, model)
+                start.require_for(source.spaces, wishes.model)
+                if self._resume is True:
+                    require_same_env(start, source.id)
             settings = wishes.settle(source, pool, model, start)
             fleet = Fleet(source, pool, settings, self.metrics, start)
             await stack.enter_async_context(fleet.open())

@@ -40,7 +40,7 @@ def test_it_learns_over_several_calls_into_one_folder(tmp_path, capsys):
 def test_load_takes_everything_and_load_policy_only_what_acts(tmp_path):
     census = Census()
     net = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh())
-    agent = PPOAgent(net, Counter(census), algorithm=QUICK)
+    agent = PPOAgent(Model(encoder=net, hidden=(5,)), Counter(census), algorithm=QUICK)
     assert agent.train(128, progress=False).steps == census.steps
     assert (census.built, census.closed) == (1, 0)  # the env itself was used, and is still open
     agent.save(str(tmp_path / "agent"))
@@ -52,6 +52,10 @@ def test_load_takes_everything_and_load_policy_only_what_acts(tmp_path):
         whole.train(1)
     with pytest.raises(SettingsError, match="is for observations"):
         whole.set_env("CartPole-v1")
+
+    net[0].requires_grad_(False)  # which leaves the saved optimiser with too many weights
+    frozen = PPOAgent(net, Counter()).load(saved(agent))
+    assert frozen.train(1, progress=False).updates == 3
 
     part = PPOAgent(net, Counter(), env_num=3, algorithm=QUICK).load_policy(tmp_path / "agent")
     weights = asyncrl.load(saved(part), model=net).weights

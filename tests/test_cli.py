@@ -82,6 +82,9 @@ def test_an_interrupt_saves_and_exits(tmp_path, number):
         ("train CartPole-v1 --actors 0", "actors must be"),
         ("train CartPole-v1 --algo impala --epochs 2", "impala has no epochs"),
         ("train CartPole-v1 --resume", "needs the --run-dir"),
+        ("train --run-dir typo --resume", "there is no run in typo"),
+        ("train tests.toys:Countr", "has no function or class Countr"),
+        ("train toys.py:Counter", "with no .py"),
         ("plot nowhere", "nowhere is not a run folder"),
         ("eval nowhere", "can't read the checkpoint nowhere"),
     ],
@@ -130,7 +133,9 @@ def test_a_configured_run_resumes_to_a_total_and_is_plotted_filmed_and_exported(
     assert output.startswith("Stopped after 1,000 steps")
     resume = ("train", "--run-dir", "run", "--resume")
     assert "1,000 trained steps already" in run(tmp_path, *resume)[1]
-    assert run(tmp_path, *resume, "--steps", "1500")[1].startswith("Stopped after 1,500 steps")
+    assert "already" in run(tmp_path, *resume, "--seconds", "9")[1]
+    _, output, _ = run(tmp_path, *resume, "--steps", "1500", "--no-tensorboard")
+    assert output.startswith("Stopped after 1,500 steps")
     settings = json.loads((tmp_path / "run/settings.json").read_text())
     assert (settings["algo"], settings["model"]["hidden"]) == ("impala", [8])
     assert settings["algorithm"]["gamma"] == 0.9
@@ -148,6 +153,13 @@ def test_a_configured_run_resumes_to_a_total_and_is_plotted_filmed_and_exported(
     assert run(tmp_path, "export", "run", "p.onnx")[::2] == (0, "")
     session = onnxruntime.InferenceSession(tmp_path / "p.onnx")
     assert [port.name for port in session.get_outputs()] == ["action", "parameters"]
+
+
+def test_a_run_on_a_factory_is_not_resumed_on_the_id_inside_it(tmp_path):
+    agent = asyncrl.PPOAgent(env=gymnasium.make("CartPole-v1"), run_dir=tmp_path)
+    agent.train(1, progress=False)
+    status, _, errors = run(tmp_path, "train", "--run-dir", tmp_path, "--resume", "--steps", "9999")
+    assert (status, "CartPole-v1 (from a factory); name that env" in errors) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +197,14 @@ def test_every_setting_has_a_key_and_a_flag():
     ("env", "shape"), [("ALE/Pong-v5", (4, 84, 84)), ("HalfCheetah-v5", (17,))]
 )
 def test_atari_and_mujoco_need_only_their_ids(tmp_path, env, shape):
-    sizes = ("--steps=1", "--batch-size=32", "--rollout-length=8", "--actors=2", "--processes=1")
+    sizes = (
+        "--steps=1",
+        "--batch-size=32",
+        "--rollout-length=8",
+        "--actors=2",
+        "--processes=1",
+        "--evaluate-every=0",
+    )
     status, _, errors = run(tmp_path, "train", env, "--run-dir", "run", *sizes)
     assert (status, "Overriding" in errors) == (0, False)
     assert asyncrl.load(tmp_path / "run").observation_space.shape == shape

@@ -18,7 +18,7 @@ class Levelled(Counter):
 
     def step(self, action):
         observation, _, *ends, _ = super().step(action)
-        info = {"level": self.level} if any(ends) else {}
+        info = {"level": {"now": self.level}, "absent": None} if any(ends) else {}
         return observation, self.level * any(ends), *ends, info
 
 
@@ -33,7 +33,11 @@ class Levelled(Counter):
     ids=["processes", "async", "next step", "same step"],
 )
 async def test_options_reach_every_later_reset(make, processes):
-    options = {"actors": 2, "processes": processes, "logging": Logging(info_keys=["level"])}
+    options = {
+        "actors": 2,
+        "processes": processes,
+        "logging": Logging(info_keys=["level", "absent"]),
+    }
     async with Trainer(make, QUICK, **options) as trainer:
         assert (await trainer.run(steps=200)).mean_return == 0
         await trainer.configure_envs(level=1, bonus=10)
@@ -41,7 +45,7 @@ async def test_options_reach_every_later_reset(make, processes):
         await trainer.scale(4)
         await trainer.run(steps=1000)
         stats = await trainer.run(steps=1000)
-        assert (stats.mean_return, stats.user_metrics) == (12, {"level": 12})
+        assert (stats.mean_return, stats.user_metrics) == (12, {"level/now": 12})
         assert (await trainer.evaluate(3)).returns == [12] * 3
 
 

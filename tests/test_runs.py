@@ -5,6 +5,7 @@ import json
 import random
 import signal
 import time
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ from asyncrl import (
     IMPALA,
     PPO,
     CheckpointError,
+    Limits,
     Logging,
     Model,
     Schedule,
@@ -81,6 +83,8 @@ async def test_a_used_folder_is_only_ever_resumed_and_a_live_one_is_locked(tmp_p
         SettingsError, "different model: memory=None", resume=True, model=Model(memory="gru")
     )
     await refused(SettingsError, "is for observations", "CartPole-v1", resume=True)
+    with pytest.raises(CheckpointError, match="holds another run"):
+        replace(Checkpoint.read(other), about={}).write(folder)
     (folder / "settings.json").write_text('{"format_version": 2}')
     await refused(CheckpointError, "format 2.*upgrade", resume=True)
     (folder / "latest.safetensors").write_bytes(other.read_bytes()[:-9])
@@ -161,6 +165,22 @@ async def test_the_best_checkpoint_is_the_best_evaluated_also_across_a_resume(tm
         assert best.version < Checkpoint.read(tmp_path).version
 
 
+async def test_a_run_that_reaches_its_limit_ends_with_an_evaluation(tmp_path):
+    options = {"run_dir": tmp_path, "logging": Logging(evaluate_every=10**6), **SMALL}
+    async with Trainer(Moody, QUICK, **options) as trainer:
+        for pay in (1, 2):
+            await trainer.configure_envs(pay=pay)
+            assert (await trainer.run(steps=64)).evaluation_return == 5 * pay
+    assert Checkpoint.read(tmp_path / "best.safetensors").about["trained_steps"] == 128
+
+
+async def test_a_stuck_callback_cannot_hold_up_a_cancellation():
+    logging = Logging(interval=0.01, callbacks=[lambda stats: asyncio.sleep(1000)])
+    async with Trainer(Counter, logging=logging, limits=Limits(grace=0.1), **SMALL) as trainer:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(trainer.run(), 0.2)
+
+
 async def test_learning_goes_on_during_a_periodic_evaluation():
     built = []
 
@@ -186,7 +206,7 @@ async def test_metrics_reach_the_folder_tensorboard_and_callbacks(tmp_path):
             await asyncio.sleep(0.01)
         trainer.metrics.count("calls")
         trainer.metrics.event("three", np.float32(3))
-        return stats.updates < 5  # False ends the run
+        return np.int64(stats.updates) < 5  # False ends the run
 
     logging = Logging(interval=0.02, tensorboard=True, callbacks=[slow, seen.append])
     async with Trainer(Counter, QUICK, run_dir=tmp_path, logging=logging, **SMALL) as trainer:

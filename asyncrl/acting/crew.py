@@ -19,7 +19,7 @@ from asyncrl.acting.dispatcher import Dispatcher
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.acting.recorder import Recorder
 from asyncrl.envs.adapters import Options
-from asyncrl.envs.board import Board, one_number
+from asyncrl.envs.board import Board
 from asyncrl.envs.pool import Lease
 from asyncrl.envs.source import EnvSource, blame
 from asyncrl.errors import ObservationError
@@ -68,7 +68,7 @@ class Crew:
         self._uplink = self._connection.uplink
         self._uplink.lockstep = config.lockstep
         self._metrics = Metrics()
-        self._board = Board(policy.layout, info_keys=config.info_keys, on_info=self._note_info)
+        self._board = Board(policy.layout, info_keys=config.info_keys, on_info=self._metrics.event)
         self._collector = Collector(self._board, Recorder(self._uplink.put, config.lockstep))
         self._dispatcher: Dispatcher = Dispatcher(
             self._collector,
@@ -189,10 +189,6 @@ class Crew:
         policy = self._runner.policy.with_weights(state.weights)
         for runner in (self._runner, self.policy.runner):
             runner.policy, runner.version = policy, state.version
-
-    def _note_info(self, key: str, value: Any) -> None:
-        if math.isfinite(number := one_number(f"info[{key!r}]", value)):
-            self._metrics.event(key, number)
 
     async def _resize(self, done: asyncio.Event) -> None:
         milestones = []

@@ -63,7 +63,7 @@ class EvaluationJob:
         rows = source.size or (1 if source.is_async else len(self.leases) or envs)  # per worker
         at_once = 1 if source.is_team else rows  # a worker's episodes
         builds = source.builds(rows)
-        workers = len(self.leases) // builds or max(envs // at_once, 1)
+        workers = len(self.leases) // builds if self.leases else max(envs // at_once, 1)
 
         layout = model.layout(replace(source.spaces, state_space=None))
         # A policy of its own, so that it shares no network with those that go on training.

@@ -43,7 +43,7 @@ def from_file(path: Path) -> Config:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is over {MAX_FILE_BYTES:,} bytes")
-        config = tomllib.loads(data.decode("utf-8-sig"))
+        config = tomllib.loads(data.decode("utf-8-sig"), parse_float=_number)
     except OSError as error:
         raise SettingsError(f"can't read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
@@ -85,6 +85,11 @@ def _require_at_home(key: str, table: str, is_table: bool, source: str) -> None:
         known = (name for name, home in _HOMES.items() if home == table)
         mend = f"the settings there are {', '.join(known)}"
     raise SettingsError(f"{source}: {key!r:.80} is not a setting{where}; {mend}")
+
+
+def _number(text: str) -> float:
+    """So that 1e5 serves where an integer is wanted."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _rate(name: str, text: str) -> float | dict[str, float]:

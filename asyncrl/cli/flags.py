@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 Many = Parameter(consume_multiple=True)
+Switch = Annotated[bool | None, Parameter(negative=None)]  # has a --no- form too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,7 @@ class RunFlags:
     "The learner's device: auto, cpu, cuda or cuda:N."
     seed: int | None = None
     "Seeds the envs, the network and the sampling."
-    reproducible: bool | None = None
+    reproducible: Switch = None
     "Act and learn in turns, so that a seed gives the same weights."
     transport: Literal["ipc", "tcp"] | None = None
     "How actors reach the learner."
@@ -83,7 +84,7 @@ class ModelFlags:
     "What the critic shares with the actor, and what it sees."
     max_items: int | None = None
     "The length that Sequence observations are padded to."
-    normalize: Annotated[bool | None, Parameter(negative="--no-normalize")] = None
+    normalize: Switch = None
     "Standardise Box observations."
 
 
@@ -109,7 +110,7 @@ class LoggingFlags:
     "Episodes per evaluation."
     info_keys: Annotated[list[str] | None, Many] = None
     "Keys of the env's info to log."
-    tensorboard: bool | None = None
+    tensorboard: Switch = None
     "Write TensorBoard files to the run folder."
-    wandb: bool | None = None
+    wandb: Switch = None
     "Log to Weights & Biases."

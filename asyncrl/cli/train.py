@@ -2,13 +2,14 @@
 
 import re
 import shlex
+from dataclasses import fields
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from asyncrl.algorithms.catalog import algorithm_from
+from asyncrl.algorithms.catalog import ALGORITHMS, algorithm_from
 from asyncrl.cli import config as configs
 from asyncrl.cli.config import LIMITS, Config
 from asyncrl.cli.flags import AlgorithmFlags, LimitFlags, LoggingFlags, ModelFlags, RunFlags
@@ -16,10 +17,10 @@ from asyncrl.cli.signals import run_until_interrupted
 from asyncrl.envs import ids
 from asyncrl.errors import SettingsError, require_int, require_one_of
 from asyncrl.models.checkpoint import LATEST
-from asyncrl.models.config import Model
+from asyncrl.models.config import CUSTOM, Model
 from asyncrl.options import Limits, Logging
 from asyncrl.reporting.progress import Display
-from asyncrl.run import Run
+from asyncrl.run import Goal
 from asyncrl.run_folder import SETTINGS, RunFolder
 from asyncrl.trainer import Trainer
 
@@ -73,11 +74,21 @@ def _resumed(given: Config) -> Config:
     folder = RunFolder(Path(given["run_dir"]).expanduser())
     saved = folder.read_settings()
     configs.require_known_keys(saved, str(folder.path / SETTINGS))
-    stale = {"device", *(LIMITS if given.keys() & set(LIMITS) else ())}
+    if not saved and "env" not in given:
+        raise SettingsError(f"there is no run in {folder.path}; name an env to start one")
+    stale = {"device"}
     if not ids.is_known(str(saved.get("env"))):  # any other text could name a module to import
+        if "env" not in given:
+            raise SettingsError(
+                f"the run in {folder.path} is on {saved.get('env')}; name that env again, "
+                "as module:factory"
+            )
         stale.add("env")
-    if given.get("algo", saved.get("algo")) != saved.get("algo"):
-        stale.add("algorithm")
+    if saved.get("model", {}).get("encoder") == CUSTOM:  # the checkpoint will ask for its module
+        stale.add("model")
+    if (algo := str(given.get("algo"))) in ALGORITHMS:
+        shared = {field.name for field in fields(ALGORITHMS[algo])}
+        saved["algorithm"] = {k: v for k, v in saved.get("algorithm", {}).items() if k in shared}
     return configs.merged({k: v for k, v in saved.items() if k not in stale}, given)
 
 
@@ -104,8 +115,8 @@ def _trainer(settings: Config) -> Trainer:
 
 async def _train(trainer: Trainer, config: Config) -> None:
     display = Display()
-    limits = Run(config.get("steps"), config.get("seconds"), config.get("until_return"))
-    total, seconds, until_return = limits.steps, limits.seconds, limits.until_return
+    goal = Goal(*(config.get(name) for name in LIMITS))
+    total, seconds, until_return = goal.steps, goal.seconds, goal.until_return
     async with trainer:
         settings, done = trainer.settings, trainer.stats().trained_steps
         if (total, seconds, until_return) == (None, None, None):
@@ -139,6 +150,8 @@ def _sum_up(trainer: Trainer, until_return: float | None) -> None:
     if until_return is not None:
         outcome = f"{'Reached' if stats.solved else 'Did not reach'} {until_return:g}"
     print(f"{outcome} after {stats.trained_steps:,} steps and {stats.seconds:.1f} s.")
+    if stats.evaluation_return is not None and not stats.solved:
+        print(f"Its last evaluation scored {stats.evaluation_return:.2f}.")
     print(f"The policy is in {run_dir / LATEST}")
     naming = ["--env", env] if ":" in env else []
     print("To score it:", shlex.join(["asyncrl", "eval", str(run_dir), *naming]))

@@ -17,7 +17,7 @@ from asyncrl.acting.crew import Crew, CrewConfig
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.algorithms.catalog import describe_algorithm
 from asyncrl.cluster.process import KEEP_ALL_MEMORY, Local, Process, Service
-from asyncrl.cluster.roster import Roster
+from asyncrl.cluster.roster import PooledRoster, Roster
 from asyncrl.envs.adapters import Options
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.registry import export_registry
@@ -59,8 +59,9 @@ class Fleet:
         about = start.about if start else {}
         self.run_id = str(about.get("run_id") or secrets.token_hex(8))
         self._crews: list[Service[Crew]] = []
-        leases, patience = source.builds(settings.envs_per_actor), settings.limits.unresponsive
-        self._roster = Roster(self._crews, pool, leases, patience, self._note_crew)
+        basics = (self._crews, settings.limits.unresponsive, self._note_crew)
+        each = source.builds(settings.envs_per_actor)
+        self._roster = Roster(*basics) if pool is None else PooledRoster(*basics, pool, each)
         # A resumed run must not replay the episodes that it began with.
         self._seeds = np.random.default_rng([settings.seed, about.get("trained_steps", 0)])
 
@@ -136,12 +137,10 @@ class Fleet:
         )
 
     async def scale(self, actors: int) -> None:
-        if self._roster.pool is None:
-            self.settings = self.settings.with_actors(actors)
+        try:
             await self._roster.scale(actors)
-        else:
-            capped = await self._roster.scale(actors)
-            self.settings = self.settings.with_actors(capped)
+        finally:
+            self.settings = self.settings.with_actors(self._roster.actors)
 
     async def configure(self, options: Options) -> None:
         if not self.source.takes_options:

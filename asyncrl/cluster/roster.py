@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import anyio
@@ -17,77 +17,102 @@ SHARE_TO_LEND = 4  # an evaluation takes the resources of at most one actor in t
 
 
 class Roster:
+    """Spreads actors evenly over the actor processes, or leaves them on the caller's loop."""
+
+    pool: Pool | None = None
+
     def __init__(
         self,
         crews: list[Service[Crew]],
-        pool: Pool | None,
-        leases_per_actor: int,
         patience: float,
         on_change: Callable[[int], Awaitable[None]],
     ) -> None:
-        self.pool = pool
+        self.actors = 0
         self._crews = crews
-        self._each = leases_per_actor if pool else 0
         self._patience = patience
         self._on_change = on_change
-        self._actors = 0
-        self._held: dict[int, list[Lease]] = {}  # by crew, in the order of its actors
-        self._lent: list[tuple[Pool, Lease]] = []  # to evaluations
-        self._lock = anyio.Lock()
+        self._lent: list[tuple[Pool, list[Lease]]] = []  # to evaluations
+        self._turn = anyio.Lock()
 
-    async def scale(self, actors: int) -> int:
-        """Returns the number of actors, which a pool may cap."""
-        async with self._lock if self.pool else nullcontext():
-            if self.pool:
-                held = sum(map(len, self._held.values()))
-                actors = min(actors, (held + self.pool.free) // self._each)
-            self._actors = actors
-            await self._staff(actors)
-        return actors
+    async def scale(self, actors: int) -> None:
+        self.actors = actors
+        await self._staff(actors)
 
     @asynccontextmanager
     async def lending(
         self, pool: Pool, wanted: int, borrower: Service[Crew]
     ) -> AsyncIterator[list[Lease]]:
         """Up to `wanted` resources for an evaluation. If none is free, some actors sit it out."""
-        async with self._lock:
+        async with self._turn:
             leases: list[Lease] = []
+            self._lent.append((pool, leases))
             try:
-                if pool is self.pool and not pool.free and self._actors:
-                    spared = min(math.ceil(wanted / self._each), self._actors // SHARE_TO_LEND)
-                    await self._staff(self._actors - max(spared, 1))
-                leases = pool.borrow(max(min(wanted, pool.free), 1))
-                self._lent += [(pool, lease) for lease in leases]
+                if pool is self.pool and not pool.free:
+                    await self._make_room(wanted)
+                leases += pool.borrow(max(min(wanted, pool.free), 1))
                 yield leases
             finally:
                 # A crew that has failed is reported by the run, and keeps its leases until `close`.
                 with anyio.move_on_after(self._patience, shield=True), suppress(AsyncRLError):
                     await borrower.call(Crew.wait_for_evaluations)
-                    del self._lent[len(self._lent) - len(leases) :]
-                    pool.give_back(leases)
+                    pool.give_back(self._lent.pop()[1])
                     if pool is self.pool:
-                        await self._staff(self._actors)
+                        await self._staff(self.actors)
 
     def close(self) -> None:
         """Call this when every crew has ended."""
-        for pool, lease in self._lent:
-            pool.give_back([lease])
-        if self.pool:
-            self.pool.give_back(lease for held in self._held.values() for lease in held)
+        for pool, leases in self._lent:
+            pool.give_back(leases)
+
+    async def _make_room(self, resources: int) -> None:
+        pass
 
     async def _staff(self, actors: int) -> None:
         indices = range(1, len(self._crews)) or [0]
         each, extra = divmod(actors, len(indices))
-        await gather(
-            partial(self._fill, index, each + (i < extra)) for i, index in enumerate(indices)
-        )
+        shares = {index: each + (place < extra) for place, index in enumerate(indices)}
+        await gather(partial(self._fill, index, share) for index, share in shares.items())
 
-    async def _fill(self, index: int, actors: int) -> None:
-        held, needed = self._held.setdefault(index, []), actors * self._each
-        if self.pool:
-            held += self.pool.borrow(max(needed - len(held), 0))
-        await self._crews[index].call(Crew.scale, actors, held[:needed] if self.pool else None)
-        if self.pool:
-            self.pool.give_back(held[needed:])
-            del held[needed:]
+    async def _fill(self, index: int, actors: int, leases: list[Lease] | None = None) -> None:
+        await self._crews[index].call(Crew.scale, actors, leases)
         await self._on_change(index)
+
+
+class PooledRoster(Roster):
+    """Each actor also holds `each` of a pool's resources, which caps their number."""
+
+    pool: Pool
+
+    def __init__(
+        self,
+        crews: list[Service[Crew]],
+        patience: float,
+        on_change: Callable[[int], Awaitable[None]],
+        pool: Pool,
+        each: int,
+    ) -> None:
+        super().__init__(crews, patience, on_change)
+        self.pool = pool
+        self._each = each
+        self._held: dict[int, list[Lease]] = {}  # by crew, in the order of its actors
+
+    async def scale(self, actors: int) -> None:
+        async with self._turn:
+            within_reach = sum(map(len, self._held.values())) + self.pool.free
+            await super().scale(min(actors, within_reach // self._each))
+
+    def close(self) -> None:
+        super().close()
+        for held in self._held.values():
+            self.pool.give_back(held)
+
+    async def _make_room(self, resources: int) -> None:
+        spared = min(math.ceil(resources / self._each), self.actors // SHARE_TO_LEND)
+        await self._staff(max(self.actors - max(spared, 1), 0))
+
+    async def _fill(self, index: int, actors: int, leases: list[Lease] | None = None) -> None:
+        held, needed = self._held.setdefault(index, []), actors * self._each
+        held += self.pool.borrow(max(needed - len(held), 0))
+        await super()._fill(index, actors, held[:needed])
+        self.pool.give_back(held[needed:])
+        del held[needed:]

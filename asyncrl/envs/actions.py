@@ -1,5 +1,6 @@
 """Any action space as some choices and some real numbers, and the masks on its choices."""
 
+import math
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -63,6 +64,7 @@ class Actions:
         self._as_objects = isinstance(space, Dict | Tuple) or _is_scalar_box(space)
         self.parts: list[Part] = []
         self._spans: dict[Path, slice] = {}  # of the logits
+        self._sizes: dict[Path, list[int]] = {}  # of the choices
         sizes: list[int] = []
         self.logits = self.reals = 0
         for path, leaf in sorted(leaves(space), key=lambda item: isinstance(item[1], Box)):
@@ -70,7 +72,8 @@ class Actions:
             if isinstance(leaf, Box):
                 self.reals += leaf.low.size
             else:
-                sizes += choices_of(leaf)[0].tolist()
+                self._sizes[path] = choices_of(leaf)[0].tolist()
+                sizes += self._sizes[path]
                 self._spans[path] = slice(self.logits, sum(sizes))
                 self.logits = sum(sizes)
         self.indices = len(sizes)
@@ -109,44 +112,79 @@ class Actions:
         """One flag per logit, from a flat mask or from one that is nested like the space."""
         if not self.logits:
             raise ObservationError(f"{MASK} was given, but {self.space} has no choices to mask")
-        if isinstance(mask, np.ndarray) and mask.dtype == object and mask.shape == batch != ():
-            return np.stack([self.read_mask(row) for row in mask])  # from a vector env's info
         allowed = np.ones((*batch, self.logits), bool)
         self._fill(allowed, self.space, mask, ())
         return allowed
 
     def _fill(self, allowed: Array, space: Space[Any], mask: Any, path: Path) -> None:
-        name = name_of(MASK, path)
         if mask is None:
             return
-        if isinstance(space, Dict) and isinstance(mask, Mapping):
-            for key, child in mask.items():
-                if key in space.spaces:
-                    self._fill(allowed, space[key], child, (*path, key))
-                elif not str(key).startswith("_"):  # as vector envs add to an info
-                    raise ObservationError(f"{name} has the key {key!r}, which {space} lacks")
+        if allowed.ndim > 1 and _is_by_row(mask, len(allowed)):
+            for row, own in zip(allowed, mask, strict=True):
+                self._fill(row, space, own, path)
+        elif isinstance(space, Dict) and isinstance(mask, Mapping):
+            self._fill_by_key(allowed, space, mask, path)
         elif isinstance(space, Tuple) and isinstance(mask, tuple) and len(mask) == len(space):
             for index, child in enumerate(mask):
                 self._fill(allowed, space[index], child, (*path, index))
-        elif spans := [span for at, span in self._spans.items() if at[: len(path)] == path]:
-            flags = allowed[..., spans[0].start : spans[-1].stop]
-            flags[...] = _flags(name, mask, flags.shape)
         else:
-            raise ObservationError(f"{name} must be None: {space} has no choices to mask")
+            span, sizes = self._choices_under(space, path)
+            allowed[..., span] = _flags(name_of(MASK, path), mask, allowed.shape[:-1], sizes)
+
+    def _fill_by_key(
+        self, allowed: Array, space: Dict, mask: Mapping[Any, Any], path: Path
+    ) -> None:
+        for key, child in mask.items():
+            if key in space.spaces:
+                # In a vector env's info, "_key" tells which rows have the key.
+                rows = mask.get(f"_{key}", slice(None))
+                filled = allowed.copy()
+                self._fill(filled, space[key], child, (*path, key))
+                allowed[rows] = filled[rows]
+            elif not str(key).startswith("_"):
+                name = name_of(MASK, path)
+                raise ObservationError(f"{name} has the key {key!r}, which {space} lacks")
+
+    def _choices_under(self, space: Space[Any], path: Path) -> tuple[slice, list[int]]:
+        """The logits that a flat mask for this part of the space covers, and their choices."""
+        inside = [at for at in self._spans if at[: len(path)] == path]
+        if not inside:
+            raise ObservationError(f"{name_of(MASK, path)} must be None: {space} has no choices")
+        if len(inside) > 1 and _has_dict(space):
+            raise ObservationError(
+                f"{name_of(MASK, path)} must be nested like {space}, with a dict for each Dict: "
+                "in a flat mask, the order of its keys would be a guess"
+            )
+        span = slice(self._spans[inside[0]].start, self._spans[inside[-1]].stop)
+        return span, [size for at in inside for size in self._sizes[at]]
 
 
 def _is_scalar_box(space: Space[Any]) -> bool:
     return isinstance(space, Box) and not space.shape
 
 
-def _flags(name: str, mask: Any, shape: Shape) -> Array:
-    batch = shape[:-1]
-    if isinstance(mask, tuple | list) and not batch and any(np.ndim(part) for part in mask[:1]):
-        mask = np.concatenate([np.ravel(part) for part in mask])  # one per choice
+def _has_dict(space: Space[Any]) -> bool:
+    return isinstance(space, Dict) or (isinstance(space, Tuple) and any(map(_has_dict, space)))
+
+
+def _is_by_row(mask: Any, rows: int) -> bool:
+    """Whether a batch's mask is a mask per row. A tuple is never that: it has an item per part."""
+    is_list = isinstance(mask, list) or (isinstance(mask, np.ndarray) and mask.dtype == object)
+    return is_list and len(mask) == rows and not any(getattr(m, "ndim", 0) > 1 for m in mask)
+
+
+def _flags(name: str, mask: Any, batch: Shape, sizes: list[int]) -> Array:
+    shape = (*batch, sum(sizes))
+    is_split = isinstance(mask, tuple) or (isinstance(mask, list) and not batch)
+    if is_split and len(mask) == len(sizes) and np.ndim(mask[0]):  # an array for each choice
+        parts = zip(mask, sizes, strict=True)
+        return np.concatenate([_flags(name, part, batch, [size]) for part, size in parts], -1)
     array = as_numbers(name, mask)
-    if array.shape[: len(batch)] != batch or array.size != np.prod(shape):
+    is_ambiguous = batch and array.ndim > 2 and not isinstance(mask, np.ndarray)
+    if is_ambiguous or array.shape[: len(batch)] != batch or array.size != math.prod(shape):
         raise ObservationError(
-            f"{name} has shape {array.shape}, not {shape}: one flag for each value of each choice"
+            f"{name} has shape {array.shape}, not {shape}: one flag for each value of each choice; "
+            "or pass a tuple with an array for each choice"
         )
     flags = array.astype(bool, copy=False)
     if flags is not array and not every(flags == array):

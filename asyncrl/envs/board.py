@@ -1,5 +1,6 @@
 """The table that envs write their results into."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class Board:
         layout: Layout,
         rows: int = 0,
         info_keys: Sequence[str] = (),
-        on_info: Callable[[str, Any], None] = lambda key, value: None,
+        on_info: Callable[[str, float], None] = lambda key, value: None,
     ) -> None:
         self.layout = layout
         self._info_keys, self._on_info = info_keys, on_info
@@ -129,11 +130,20 @@ class Board:
         if MASK in info and not self.layout.spaces.masked and self.layout.actions.logits:
             raise ObservationError(f"step's info has an {MASK}, so reset's must have one too")
         for key in self._info_keys:
-            if key in info and rows is None:
-                self._on_info(key, info[key])
-            elif key in info:
-                for value in np.asarray(info[key])[rows & info.get(f"_{key}", True)]:
-                    self._on_info(key, value)
+            if key in info:
+                self._pass_on(key, info, key, rows)
+
+    def _pass_on(self, name: str, info: Info, key: str, rows: Array | None) -> None:
+        value = info[key]
+        if isinstance(value, Mapping):
+            for inner in value:
+                if not str(inner).startswith("_"):
+                    self._pass_on(f"{name}/{inner}", value, inner, rows)
+            return
+        values = [value] if rows is None else np.asarray(value)[rows & info.get(f"_{key}", True)]
+        for each in values:
+            if each is not None and math.isfinite(number := one_number(f"info[{name!r}]", each)):
+                self._on_info(name, number)
 
     def take(self, rows: Array) -> Steps:
         """Read these rows' steps, and mark them as read."""

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 from gymnasium.wrappers import AtariPreprocessing, FilterObservation, FrameStackObservation
 
-from asyncrl.errors import require_extra
+from asyncrl.errors import SettingsError, require_extra
 
 _ATARI = re.compile(r"ALE/[\w-]+|\w+NoFrameskip-v4")
 _MINIGRID = re.compile(r"MiniGrid-[\w-]+")
@@ -16,8 +16,8 @@ _MINIGRID = re.compile(r"MiniGrid-[\w-]+")
 def make(name: str, **options: Any) -> Any:
     """An env from a Gymnasium id, or from `module:factory`."""
     module, _, attribute = name.rpartition(":")
-    if module and attribute.isidentifier() and hasattr(importlib.import_module(module), attribute):
-        return getattr(importlib.import_module(module), attribute)(**options)
+    if module and (factory := _factory(module, attribute)) is not None:
+        return factory(**options)
     options["disable_env_checker"] = True
     if is_atari(attribute):
         require_extra("atari", "ale_py", "cv2")
@@ -29,6 +29,25 @@ def make(name: str, **options: Any) -> Any:
     if name in gymnasium.registry and ".mujoco." in str(gymnasium.registry[name].entry_point):
         require_extra("mujoco", "mujoco", "imageio")
     return gymnasium.make(name, **options)
+
+
+def _factory(module_name: str, attribute: str) -> Any:
+    """None if importing the module has registered `attribute` as an id."""
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and one of its own imports is not
+        raise SettingsError(
+            f"there is no module {module_name}; name one as you would import it, with no .py"
+        ) from None
+    if not attribute.isidentifier() or any(
+        s.name == attribute for s in gymnasium.registry.values()
+    ):
+        return getattr(module, attribute, None)
+    if not callable(getattr(module, attribute, None)):
+        raise SettingsError(f"the module {module_name} has no function or class {attribute}")
+    return getattr(module, attribute)
 
 
 def is_atari(name: str) -> bool:

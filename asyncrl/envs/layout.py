@@ -102,7 +102,7 @@ class Layout:
             )
 
     def usable(self, rows: Array) -> Array:
-        """For each row, whether a model can take it."""
+        """For each row, whether a model can take it. An empty mask spoils only the next step."""
         fields, good = self.split(rows), np.ones(len(rows), bool)
         for leaf in self.leaves:
             if (elements := leaf.usable(fields[leaf.name])) is not None:

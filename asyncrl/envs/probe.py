@@ -14,7 +14,15 @@ from asyncrl.envs.adapters import opening, resolved
 from asyncrl.envs.layout import observes_mask
 from asyncrl.envs.masks import mask_method
 from asyncrl.envs.pool import Pool
-from asyncrl.envs.source import EnvLike, EnvSource, blamed_on, build, factory_of, label_of, name_of
+from asyncrl.envs.source import (
+    EnvLike,
+    EnvSource,
+    blamed_on,
+    build,
+    built_name,
+    factory_of,
+    label_of,
+)
 from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.teams import team_spaces
 from asyncrl.envs.vectors import resets_on_request
@@ -40,7 +48,7 @@ async def _probe(env: EnvLike, central: bool) -> EnvSource:
             elif env_id and ":" not in env_id:  # a factory may need the running loop
                 make = partial(off_loop, factory)  # it may import a simulator, which is slow
             built = await build(make, stack)
-            name = env_id or name_of(built)
+            name = env_id or built_name(built)
             with blamed_on(name):
                 return await _describe(built, name, env_id, factory, central)
 
@@ -62,6 +70,11 @@ async def _describe(
     if Actions(spaces.action_space).logits:
         has_mask_method = not (is_team or observes_mask(spaces) or mask_method(env) is None)
         masked = has_mask_method or observes_mask(spaces) or await _info_has_mask(env, is_team)
+        if is_team and not masked and mask_method(env) is not None:
+            raise SettingsError(
+                "its action_masks() doesn't say whose masks they are; put each agent's in "
+                f"infos[agent][{MASK!r}], or under that key in its observation"
+            )
     return EnvSource(
         name=name,
         id=env_id,

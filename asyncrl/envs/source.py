@@ -90,7 +90,7 @@ def label_of(env: EnvLike) -> str:
     return getattr(factory_of(env), "__qualname__", f"{factory_of(env)!r:.80}")
 
 
-def name_of(env: Any) -> str:
+def built_name(env: Any) -> str:
     spec = getattr(env, "spec", None)
     return str(getattr(spec, "id", type(getattr(env, "unwrapped", env)).__name__))
 
@@ -149,7 +149,7 @@ async def _close(
         if isinstance(earlier, Exception):
             earlier.add_note(f"Closing the env then raised {error!r}")
         else:  # cancelled, so there is no caller left to tell
-            context = {"message": f"env {name_of(env)} failed to close", "exception": error}
+            context = {"message": f"env {built_name(env)} failed to close", "exception": error}
             asyncio.get_running_loop().call_exception_handler(context)
             if must:
                 raise

@@ -29,13 +29,24 @@ def filmed(source: EnvSource, path: Path) -> Iterator[EnvSource]:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        existed = path.exists()
+        path.open("ab").close()  # ffmpeg would only say so after the first frames
+        if not existed:
+            path.unlink()
     except OSError as error:
         raise SettingsError(f"can't write {path}: {error.strerror}") from error
     film = _Film(path)
+
+    def make() -> _Filmed:
+        try:
+            return _Filmed(source.factory(render_mode="rgb_array"), film)
+        except TypeError as error:
+            if "render_mode" not in str(error):
+                raise
+            raise SettingsError("to be recorded, its factory must take render_mode") from None
+
     try:
-        yield replace(
-            source, factory=lambda: _Filmed(source.factory(render_mode="rgb_array"), film)
-        )
+        yield replace(source, factory=make)
     finally:
         film.close()
 

@@ -9,8 +9,10 @@ from asyncrl.arrays import Array, every
 from asyncrl.errors import CheckpointError, LearnerError, SettingsError
 from asyncrl.learning.config import LearnerConfig
 from asyncrl.models.batch import Batch
+from asyncrl.models.checkpoint import ACTING
 from asyncrl.wire.segments import Segments
 
+OPTIMIZER = "optimizer."
 PARAMETERS_PER_THREAD = 100_000  # with fewer, a second thread costs more than it saves
 
 
@@ -47,12 +49,21 @@ class Trainee:
         self.metrics = {key: float(value) for key, value in metrics.items()}
 
     def load(self, tensors: Mapping[str, Array]) -> None:
-        """Tensors that are missing, as the critic's are when only a policy was saved, are kept."""
+        """Take these tensors. A critic that they lack stays as it is.
+
+        So does an optimiser that they don't fit, as when the user has unfrozen some layers.
+        """
+        shapes = {name: tuple(tensor.shape) for name, tensor in self._live.items()}
+        misfits = {name for name, array in tensors.items() if shapes.get(name) != array.shape}
+        misfits |= {name for name in shapes if name.startswith(ACTING) and name not in tensors}
+        if layers := sorted(name for name in misfits if not name.startswith(OPTIMIZER)):
+            raise CheckpointError(
+                f"the checkpoint and this network differ in {layers[0]}; "
+                "resume with the module and the kind of algorithm that it was trained with"
+            )
         for name, array in tensors.items():
-            if name not in self._live or self._live[name].shape != array.shape:
-                raise CheckpointError(f"the checkpoint's tensor {name} doesn't fit this network")
-        for name, array in tensors.items():
-            self._live[name].copy_(torch.tensor(array))
+            if not (misfits and name.startswith(OPTIMIZER)):
+                self._live[name].copy_(torch.tensor(array))
         self.tensors = self._snapshot()
 
     def _snapshot(self) -> dict[str, Array]:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -79,8 +79,7 @@ class Checkpoint:
         """`model` supplies the encoder, if the checkpoint's was the user's own."""
         with _blamed_on(name, None):
             tensors = safetensors.numpy.load(data)
-            header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-            description = json.loads(header["__metadata__"]["asyncrl"])
+            description = _description(data)
             if description["format_version"] > FORMAT_VERSION:
                 raise CheckpointError(
                     f"{name} has checkpoint format {description['format_version']}, and this "
@@ -125,13 +124,28 @@ class Checkpoint:
         if hasattr(place, "write"):
             with _stream_errors():
                 place.write(data)
-        else:
-            write_atomically(_file_at(place), data)
+            return
+        file = _file_at(place)
+        if (
+            file.name == LATEST
+            and file != Path(place).expanduser()
+            and self._is_of_another_run(file)
+        ):
+            raise CheckpointError(f"{file.parent} holds another run; name a file, or a new folder")
+        write_atomically(file, data)
+
+    def _is_of_another_run(self, file: Path) -> bool:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            theirs = _description(file.read_bytes())["about"]["run_id"]
+            return bool(theirs != self.about.get("run_id"))
+        return False
 
     def require_for(self, spaces: Spaces, model: Model | None) -> None:
         if self.spaces != spaces:
             raise SettingsError(f"{self.name} is for {self.spaces}, not {spaces}")
-        held, wanted = self.model.describe(), (model or self.model).describe()
+        if model is None or (self.model.is_custom and model == Model(encoder=model.encoder)):
+            return  # a module alone leaves the rest of the model to the checkpoint
+        held, wanted = self.model.describe(), model.describe()
         if differences := [f"{k}={held[k]!r}" for k in held if held[k] != wanted[k]]:
             raise SettingsError(f"{self.name} holds a different model: {', '.join(differences)}")
 
@@ -147,6 +161,11 @@ def load(path: Place, *, model: object = None) -> Policy:
     If it was trained with your own module, pass one like it as `model`.
     """
     return Checkpoint.read(path, None if model is None else as_model(model)).tried_policy()
+
+
+def _description(data: bytes) -> Any:
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    return json.loads(header["__metadata__"]["asyncrl"])
 
 
 @contextmanager

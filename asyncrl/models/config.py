@@ -84,7 +84,8 @@ def image_axes(shape: tuple[int, ...]) -> tuple[int, int]:
     if len(shape) == 2:
         return 0, 1
     first, middle, last = shape[-3:]
-    channels_first = middle == last if middle in (first, last) else first < last
+    is_square = middle in (first, last)
+    channels_first = (middle == last) if is_square else (first < last)
     start = len(shape) - 3 + channels_first
     return start, start + 1
 

@@ -123,6 +123,8 @@ class CustomEncoder(nn.Module):
         super().__init__()
         assert isinstance(model.encoder, nn.Module)
         self._tree = tree
+        if others := {p.dtype for p in model.encoder.parameters()} - {torch.float32}:
+            raise SettingsError(f"the model's encoder has {others.pop()} weights; call its float()")
         contract = "the model's encoder must map a batch of observations to [batch, features]"
         with torch.device("cpu"), torch.no_grad():
             # Dropout or batch statistics would make the learner disagree with the actors.
@@ -139,7 +141,7 @@ class CustomEncoder(nn.Module):
 
     def forward(self, tensors: Tensors) -> Tensor:
         features: Tensor = self.module(self._tree.nest(tensors))
-        return features
+        return features.float() if isinstance(features, Tensor) else features
 
 
 def encoder_for(tree: Tree, model: Model, indices: bool) -> Encoder | CustomEncoder:

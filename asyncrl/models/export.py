@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from asyncrl.envs.actions import MASK, Part
 from asyncrl.envs.fields import Fields
 from asyncrl.envs.layout import STATE, Layout
-from asyncrl.errors import PolicyError, require_extra
+from asyncrl.errors import PolicyError, SettingsError, require_extra
 from asyncrl.files import write_atomically
 from asyncrl.models.network import PolicyNetwork
 from asyncrl.models.samplers import FORBIDDEN
@@ -47,6 +47,8 @@ class _Greedy(nn.Module):
 
 def export(network: PolicyNetwork, path: Path) -> tuple[list[str], list[str]]:
     """Write the graph if onnxruntime agrees with the network. Returns its inputs and outputs."""
+    if path.suffix.lower() != ".onnx":
+        raise SettingsError(f"an ONNX file's name must end in .onnx, unlike {path}")
     require_extra("onnx", "onnxscript", "onnxruntime")
     import onnxruntime
 

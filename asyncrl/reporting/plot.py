@@ -66,10 +66,10 @@ def draw(curves: Sequence[Curve], against: str, metric: str, path: Path) -> None
             colour = colours.setdefault(label, f"C{len(colours)}")
             runs = f"{len(group)} run{'s' * (len(group) > 1)}"
             marker = "o" if len(x) == 1 else None
-            axes.plot(
-                x, np.nanmean(y, 0), color=colour, marker=marker, label=_text(f"{label} ({runs})")
-            )
-            axes.fill_between(x, np.nanmin(y, 0), np.nanmax(y, 0), color=colour, alpha=0.2, lw=0)
+            axes.plot(x, y.mean(0), color=colour, marker=marker, label=_text(f"{label} ({runs})"))
+            axes.fill_between(x, y.min(0), y.max(0), color=colour, alpha=0.2, lw=0)
+            if np.isnan(y).any():  # where some runs have no data, the others stand alone
+                axes.plot(x, y.T, color=colour, alpha=0.35, lw=0.7)
         axes.set_title(_text(env))
         axes.set_xlabel(against.replace("_", " "))
         axes.set_ylabel(_text(metric.replace("_", " ")))

@@ -122,7 +122,6 @@ SPACE = Dict(b=Tuple([Discrete(2), Box(0, 1, (1,))]), a=MultiDiscrete([2, 3]))
 @pytest.mark.parametrize(
     ("mask", "flags"),
     [
-        ([1, 0, 0, 1, 1, 0, 1], "1001101"),
         ({"a": ([1, 0], [0, 1, 1]), "b": ([0, 1], None)}, "1001101"),
         ({"a": np.float32([1, 0, 0, 1, 1])}, "1001111"),
         ({"b": [False, True]}, "1111101"),
@@ -135,7 +134,9 @@ def test_a_mask_may_be_flat_or_nested(mask, flags):
 @pytest.mark.parametrize(
     ("mask", "message"),
     [
-        ([1, 0], r"shape \(2,\), not \(7,\)"),
+        ({"a": [1, 0]}, r"shape \(2,\), not \(5,\)"),
+        ({"a": ([1, 0, 1], [1, 0])}, r"shape \(3,\), not \(2,\)"),
+        ([1] * 7, "order of its keys would be a guess"),
         ({"c": [1]}, "the key 'c'"),
         ({"b": ([0, 1], [1])}, "must be None"),
         ({"b": [0, -np.inf]}, "1 where an action is allowed"),
@@ -144,6 +145,30 @@ def test_a_mask_may_be_flat_or_nested(mask, flags):
 def test_a_malformed_mask_is_explained(mask, message):
     with pytest.raises(ObservationError, match=message):
         Actions(SPACE).read_mask(mask)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        (np.array([[1, 0], [1, 0]]), np.array([[0, 1], [0, 1]])),
+        [([1, 0], [0, 1])] * 2,
+        [[1, 0, 0, 1]] * 2,
+        np.array([[[1, 0], [0, 1]]] * 2),
+    ],
+    ids=["by choice", "by row", "flat", "one array"],
+)
+def test_a_batchs_mask_is_never_transposed(mask):
+    actions = Actions(MultiDiscrete([2, 2]))
+    assert actions.read_mask(mask, (2,)).tolist() == [[1, 0, 0, 1]] * 2
+    with pytest.raises(ObservationError, match="pass a tuple"):
+        actions.read_mask([np.eye(2), np.eye(2)], (2,))
+
+
+def test_a_vector_envs_nested_masks_may_hold_lists_and_lack_keys():
+    vector, info = SyncVectorEnv([InInfo] * 2), {}
+    vector._add_info(info, {"a": np.array([1, 0, 0, 1, 1]), "b": [0, 1]}, 0)
+    vector._add_info(info, {"b": [1, 0]}, 1)
+    assert Actions(SPACE).read_mask(info, (2,)).tolist() == [[1, 0, 0, 1, 1, 0, 1], [1] * 6 + [0]]
 
 
 async def test_a_policy_trained_with_masks_insists_on_one(make_checkpoint):

@@ -77,9 +77,19 @@ async def test_agents_that_join_and_leave_are_counted_and_learn(wrap, model):
     assert result.returns == [(8 + 3 + 3 + 2 + 2) / 5] * 3
 
 
+def with_mask_method():
+    env = simple_v3.parallel_env()
+    env.action_masks = lambda: [1, 0, 0, 0, 0]
+    return env
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
-    [(simple_v3.env, "use its parallel_env"), (simple_adversary_v3.parallel_env, "pad them")],
+    [
+        (with_mask_method, "whose masks"),
+        (simple_v3.env, "use its parallel_env"),
+        (simple_adversary_v3.parallel_env, "pad them"),
+    ],
 )
 async def test_an_env_that_one_policy_cannot_play_is_explained(make, message):
     with pytest.raises(EnvError, match=message):
