@@ -29,7 +29,6 @@ from asyncrl.models.checkpoint import ACTING, Checkpoint, Place
 from asyncrl.models.config import Model, as_model
 from asyncrl.models.policy import Policy
 from asyncrl.options import Logging
-from asyncrl.reporting.progress import Display
 from asyncrl.reporting.stats import Stats
 from asyncrl.run import Goal
 from asyncrl.trainer import Trainer
@@ -96,6 +95,8 @@ class PPOAgent(BaseAgent):
         progress: bool = True,
     ) -> Stats:
         """Train on this many more steps. An interrupt or an error keeps what was learned."""
+        from asyncrl.reporting.progress import Display  # too slow for every child to import
+
         steps = Goal(total_time_steps).steps
         if steps is None:
             raise SettingsError("total_time_steps must be a number of steps, not None")

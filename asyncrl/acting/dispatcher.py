@@ -49,6 +49,8 @@ class Dispatcher:
         self.blocked_seconds = 0.0  # running, but without credit
 
     def rows(self, slots: list[int]) -> Array:
+        if self._width == 1:
+            return np.array(slots)
         if max(slots) >= len(self._rows):
             self._rows = np.arange(2 * (max(slots) + 1) * self._width).reshape(-1, self._width)
         return self._rows.take(slots, 0).ravel()

@@ -83,8 +83,8 @@ class PPO(PolicyGradient):
                 advantage = advantages.take(rows)
                 gain = (ratio * advantage).clamp(max=clipped * advantage).mean()
                 value_loss = mse_loss(value, targets.take(rows))
-                loss = self.value_coefficient * value_loss - gain - bonus * entropy
-                self._step(network, batch, loss)
+                loss = self.value_coefficient * value_loss - gain
+                self._step(network, batch, loss - bonus * entropy if bonus else loss)
 
         ratio = ratio.detach()
         return {

@@ -35,10 +35,11 @@ class Leaf:
             self._last = (first + counts - 1).reshape(self.own_shape)
             if self.is_categorical:  # each choice is one-hot, from its offset on
                 self.width, self.offsets = int(counts.sum()), counts.cumsum() - counts
+                self.shifts = self.offsets - first  # from a value to its column
 
     def read(self, value: Any, batch: Shape = ()) -> Array:
         """This leaf of `value`, perhaps not copied, refusing what a cast would silently change."""
-        array: Array = find(self.name, value, self.path)
+        array: Array = find(self.name, value, self.path) if self.path else value
         if type(array) is not np.ndarray or array.dtype is not self.dtype:
             array = as_numbers(self.name, array)
         if array.shape != batch + self.own_shape:

@@ -45,10 +45,15 @@ class ActorCritic(nn.Module):
         self.policy.inputs.observe(fields)
         self.critic.observe(fields)
 
-    def score(self, batch: Batch, rows: Tensor | None = None, entropy: bool = True) -> Scores:
+    def score(
+        self, batch: Batch, rows: Tensor | slice | None = None, entropy: bool = True
+    ) -> Scores:
         """Score these rows, or all. Memory runs on through rows that are consecutive."""
         observation, action, first = batch.observation, batch.action, batch.first
-        if rows is not None:
+        if isinstance(rows, slice):
+            observation, action, first = observation[rows], action[rows], first[rows].clone()
+            first[0] = True
+        elif rows is not None:
             observation, action = observation.index_select(0, rows), action.index_select(0, rows)
             if self.policy.memory is not None:
                 first = first[rows] | (rows != rows.roll(1) + 1)
@@ -62,9 +67,10 @@ class ActorCritic(nn.Module):
     @torch.no_grad()
     def assess(self, batch: Batch) -> Scores:
         """`score` for the whole batch, without gradients and in bounded memory."""
-        chunks = torch.split(torch.arange(len(batch), device=batch.reward.device), self._chunk)
-        log_probs, entropies, values = zip(*(self.score(batch, c) for c in chunks), strict=True)
-        entropy = torch.stack([e * len(c) for e, c in zip(entropies, chunks, strict=True)]).sum()
+        starts = range(0, len(batch), self._chunk)
+        parts = [self.score(batch, slice(start, start + self._chunk)) for start in starts]
+        log_probs, _, values = zip(*parts, strict=True)
+        entropy = torch.stack([part.entropy * len(part.value) for part in parts]).sum()
         return Scores(torch.cat(log_probs), entropy / len(batch), torch.cat(values))
 
     @torch.no_grad()

@@ -117,7 +117,7 @@ class Policy:
         """As `inputs.Inputs` and `encoders.Flat` make them."""
         x = values.reshape(len(values), -1)
         if leaf.is_categorical:
-            columns = x.astype(np.int64) + (leaf.offsets - leaf.blank.ravel().astype(np.int64))
+            columns = x.astype(np.int64, copy=False) + leaf.shifts
             one_hot = np.zeros((len(x), leaf.width), np.float32)
             one_hot[np.arange(len(x))[:, None], columns] = 1
             return one_hot
