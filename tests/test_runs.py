@@ -59,7 +59,7 @@ async def test_a_resumed_run_has_its_weights_optimiser_counters_and_schedule(tmp
     assert (after.trained_steps, balances(after)) == (768, True)
     now = Checkpoint.read(tmp_path).tensors
     assert now["policy.inputs.moments.0.count"] == 768
-    name = "policy.actor.weights.0"  # the rate had reached 0, and has not started again
+    name = "policy.actor.layers.0"  # the rate had reached 0, and has not started again
     np.testing.assert_array_equal(now[name], saved.tensors[name])
 
 

@@ -78,17 +78,20 @@ class PPO(PolicyGradient):
         for _ in range(self.epochs):
             for rows in network.minibatches(batch, minibatch_size):
                 log_prob, entropy, value = network.score(batch, rows, entropy=bonus > 0)
-                ratio = (log_prob - anchor.log_prob.take(rows)).exp()
-                clipped = ratio.detach().clamp(1 - clip_range, 1 + clip_range)
+                ratio = (log_prob.detach() - anchor.log_prob.take(rows)).exp_()
+                clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
                 advantage = advantages.take(rows)
-                gain = (ratio * advantage).clamp(max=clipped * advantage).mean()
+                gain, limit = ratio * advantage, clipped * advantage
+                # The objective is min(gain, limit), and this is its slope in log_prob. Autograd
+                # would take as long to find that as to go back through a small network.
+                slope = gain.masked_fill(gain > limit, 0)
                 value_loss = mse_loss(value, targets.take(rows))
-                loss = self.value_coefficient * value_loss - gain
+                policy_loss = log_prob.dot(slope / -len(rows))
+                loss = policy_loss.add(value_loss, alpha=self.value_coefficient)
                 self._step(network, batch, loss - bonus * entropy if bonus else loss)
 
-        ratio = ratio.detach()
         return {
-            "policy_loss": -gain.detach(),
+            "policy_loss": -gain.minimum(limit).mean(),
             "value_loss": value_loss.detach(),
             "entropy": anchor.entropy,
             "approx_kl": (ratio - 1 - ratio.log()).mean(),

@@ -10,7 +10,7 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.models.batch import Batch
 from asyncrl.models.config import Model
 from asyncrl.models.critic import Critic
-from asyncrl.models.inputs import split
+from asyncrl.models.inputs import Tensors, split
 from asyncrl.models.moments import PeakScaler
 from asyncrl.models.network import PolicyNetwork
 from asyncrl.models.optimizer import Adam
@@ -34,6 +34,7 @@ class ActorCritic(nn.Module):
         self.advantage_scaler = PeakScaler().to(device)
         self.optimizer = Adam(self.policy, self.critic)
         self._layout = self.policy.layout
+        self._prepared: tuple[Batch | None, Tensors] = None, {}  # the inputs of the last observed
         self._is_large = sum(map(torch.numel, self.policy.parameters())) > LARGE_NETWORK
         # Rows per pass where no gradient is kept: what a CPU's cache or a GPU's memory holds well.
         self._chunk = max(min(1024, (1 << 21) // self._layout.bytes), 16)
@@ -44,24 +45,31 @@ class ActorCritic(nn.Module):
         fields = split(self._layout, batch.observation)
         self.policy.inputs.observe(fields)
         self.critic.observe(fields)
+        if self.policy.inputs.is_cheap_to_keep:
+            self._prepared = batch, self.policy.inputs.forward(fields)
 
     def score(
-        self, batch: Batch, rows: Tensor | slice | None = None, entropy: bool = True
+        self, batch: Batch, rows: Tensor | slice = slice(None), entropy: bool = True
     ) -> Scores:
         """Score these rows, or all. Memory runs on through rows that are consecutive."""
-        observation, action, first = batch.observation, batch.action, batch.first
-        if isinstance(rows, slice):
-            observation, action, first = observation[rows], action[rows], first[rows].clone()
+
+        def select(column: Tensor) -> Tensor:
+            return column[rows] if isinstance(rows, slice) else column.index_select(0, rows)
+
+        is_prepared = self._prepared[0] is batch
+        fields, first = {}, None
+        if self._layout.packed or not is_prepared:
+            fields = split(self._layout, select(batch.observation))
+        if is_prepared:
+            inputs = {name: select(x) for name, x in self._prepared[1].items()}
+        else:
+            inputs = self.policy.inputs.forward(fields)
+        if self.policy.memory is not None:
+            places = select(torch.arange(len(batch), device=batch.first.device))
+            first = select(batch.first) | (places != places.roll(1) + 1)
             first[0] = True
-        elif rows is not None:
-            observation, action = observation.index_select(0, rows), action.index_select(0, rows)
-            if self.policy.memory is not None:
-                first = first[rows] | (rows != rows.roll(1) + 1)
-                first[0] = True
-        fields = split(self._layout, observation)
-        inputs = self.policy.inputs.forward(fields)
         features, _ = self.policy.features(inputs, fields, first)
-        log_prob, spread = self.policy.score(features, fields, action, entropy)
+        log_prob, spread = self.policy.score(features, fields, select(batch.action), entropy)
         return Scores(log_prob, spread, self.critic.forward(features, inputs, fields))
 
     @torch.no_grad()

@@ -65,8 +65,8 @@ class Critic(nn.Module):
 
     def adapt(self, returns: Tensor) -> None:
         """Follow the moments of the returns."""
-        moments, weight, bias = self.moments, self.mlp.weights[-1], self.mlp.biases[-1]
-        old_bias, old_scale = self.denormalize(bias.data), moments.scale.clone()
+        moments, layer = self.moments, self.mlp.layers[-1].data
+        old_bias, old_scale = self.denormalize(layer[:, -1]), moments.scale.clone()
         moments.update(returns[:, None])
-        weight.data *= moments.scale / old_scale
-        bias.data.copy_(self.normalize(old_bias))
+        layer *= moments.scale / old_scale
+        layer[:, -1] = self.normalize(old_bias)

@@ -1,7 +1,8 @@
 """A multilayer perceptron that is one node of the autograd graph.
 
 For small networks, a node per operation costs as much as the arithmetic. Activations are laid out
-[features, rows], which makes the products with a narrow output layer several times faster.
+[features, rows], which makes the products with a narrow output layer several times faster, and end
+in a row of ones, which makes a bias part of its layer's product, forwards and backwards.
 """
 
 import math
@@ -14,10 +15,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _MINUS_ONE = torch.tensor(-1.0)
+_tanh_backward = torch.ops.aten.tanh_backward.grad_input
+_relu_backward = torch.ops.aten.threshold_backward.grad_input
 
 
 class MLP(nn.Module):
-    """From [rows, inputs], or from indices that stand for one-hot rows, to [outputs, rows]."""
+    """From [rows, inputs], or from indices that stand for one-hot rows, to [outputs, rows].
+
+    A layer is one matrix, [outputs, inputs + 1], whose last column is the bias.
+    """
 
     def __init__(
         self,
@@ -32,63 +38,66 @@ class MLP(nn.Module):
         gains.append(math.sqrt(2) if output_gain is None else output_gain)
         if indices and len(sizes) > 2:  # one column is the whole input, however many there are
             gains[0] *= math.sqrt(max(sizes[0] / sizes[1], 1) * 8)
-        self.weights = nn.ParameterList(
-            nn.init.orthogonal_(torch.empty(outputs, inputs), gain)
-            for (inputs, outputs), gain in zip(pairwise(sizes), gains, strict=True)
-        )
-        self.biases = nn.ParameterList(torch.zeros(size, 1) for size in sizes[1:])
+        self.layers = nn.ParameterList()
+        for (inputs, outputs), gain in zip(pairwise(sizes), gains, strict=True):
+            layer = torch.zeros(outputs, inputs + 1)
+            layer[:, :-1] = nn.init.orthogonal_(torch.empty(outputs, inputs), gain)
+            self.layers.append(layer)
         self._tanh = activation == "tanh"
         self._activate_output = output_gain is None
 
     def forward(self, x: Tensor) -> Tensor:
         activation = torch.tanh if self._tanh else torch.relu
-        if not self._tensors[0].requires_grad:  # acting or exporting, where plain steps serve best
-            depth = len(self._tensors) // 2
-            for layer in range(depth):
-                weight, bias = self._tensors[layer], self._tensors[depth + layer][:, 0]
-                x = activation(x) if layer else x
+        layers: list[Any] = list(self.layers._parameters.values())  # iterating it is much slower
+        if layers[0].requires_grad:
+            x = _Layers.apply(x, self._tanh, *layers)  # type: ignore[no-untyped-call]
+        else:  # acting or exporting, where plain steps serve best
+            for depth, layer in enumerate(layers):
+                x, weight, bias = activation(x) if depth else x, layer[:, :-1], layer[:, -1]
                 x = F.linear(x, weight, bias) if x.is_floating_point() else weight.t()[x] + bias
             x = x.t()
-        else:
-            x = _Layers.apply(x, self._tanh, *self._tensors)  # type: ignore[no-untyped-call]
         return activation(x) if self._activate_output else x
-
-    @property
-    def _tensors(self) -> list[Any]:
-        return [*self.weights._parameters.values(), *self.biases._parameters.values()]
 
 
 class _Layers(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, tanh: bool, *tensors: Tensor) -> Tensor:
-        depth = len(tensors) // 2
-        x, inputs = rows.t(), []
-        for layer, (weight, bias) in enumerate(zip(tensors[:depth], tensors[depth:], strict=True)):
-            inputs.append(x)
+    def forward(ctx: Any, rows: Tensor, tanh: bool, *layers: Tensor) -> Tensor:
+        count, x = len(rows), rows
+        if rows.is_floating_point():
+            x = torch.cat([rows.t(), rows.new_ones(1, count)])
+        ctx.tanh, ctx.layers, ctx.inputs, ctx.hidden = tanh, layers, [x], []
+        for layer in layers[:-1]:
+            following = layer.new_empty(len(layer) + 1, count)
+            following[-1].fill_(1)
             # tanh(z) = 2 sigmoid(2z) - 1, which on a CPU takes less than half of tanh's time.
-            gain = 2 if tanh and layer < depth - 1 else 1
-            if x.is_floating_point():
-                x = torch.addmm(bias, weight, x, beta=gain, alpha=gain)
-            else:
-                x = weight.index_select(1, x).add_(bias).mul_(gain)
-            if layer < depth - 1:
-                x = torch.add(_MINUS_ONE, x.sigmoid_(), alpha=2, out=x) if tanh else x.relu_()
-        ctx.tanh, ctx.inputs, ctx.weights = tanh, inputs, tensors[:depth]
-        return x
+            z = _product(layer, x, 2 if tanh else 1, following[:-1])
+            ctx.hidden.append(
+                torch.add(_MINUS_ONE, z.sigmoid_(), alpha=2, out=z) if tanh else z.relu_()
+            )
+            ctx.inputs.append(x := following)
+        return _product(layers[-1], x, 1, layers[-1].new_empty(len(layers[-1]), count))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, weights, biases = gradients[0], [], []
-        for layer in reversed(range(len(ctx.weights))):
-            x, weight = ctx.inputs[layer], ctx.weights[layer]
-            biases.append(gradient.sum(1, keepdim=True))
+        gradient, of_layers = gradients[0], []
+        for depth in reversed(range(len(ctx.layers))):
+            x, layer = ctx.inputs[depth], ctx.layers[depth]
             if x.is_floating_point():
-                weights.append(gradient @ x.t())
+                of_layers.append(torch.mm(gradient, x.t()))
             else:
-                weights.append(torch.zeros_like(weight).index_add_(1, x, gradient))
-            if layer and ctx.tanh:
-                gradient = torch.ops.aten.tanh_backward.default(weight.t() @ gradient, x)
-            elif layer:
-                gradient = torch.ops.aten.threshold_backward(weight.t() @ gradient, x, 0)
-        of_rows = gradient.t() @ weight if ctx.needs_input_grad[0] else None
-        return of_rows, None, *reversed(weights), *reversed(biases)
+                of_layers.append(torch.zeros_like(layer).index_add_(1, x, gradient))
+                of_layers[-1][:, -1] = gradient.sum(1)
+            if depth:
+                gradient, hidden = torch.mm(layer.t()[:-1], gradient), ctx.hidden[depth - 1]
+                if ctx.tanh:
+                    _tanh_backward(gradient, hidden, grad_input=gradient)
+                else:
+                    _relu_backward(gradient, hidden, 0, grad_input=gradient)
+        of_rows = gradient.t() @ layer[:, :-1] if ctx.needs_input_grad[0] else None
+        return of_rows, None, *reversed(of_layers)
+
+
+def _product(layer: Tensor, x: Tensor, gain: int, out: Tensor) -> Tensor:
+    if x.is_floating_point():
+        return out.addmm_(layer, x, beta=0, alpha=gain)
+    return torch.add(layer.index_select(1, x), layer[:, -1:], out=out).mul_(gain)

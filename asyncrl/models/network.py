@@ -21,6 +21,7 @@ from asyncrl.models.samplers import FORBIDDEN, LOG_SQRT_2PI
 
 INITIAL_LOG_STD = -0.5
 USUAL_HIDDEN = (64, 64)
+_NOTHING = torch.tensor(0.0)
 
 
 class PolicyNetwork(nn.Module):
@@ -95,8 +96,12 @@ class PolicyNetwork(nn.Module):
         """Each sample's log-probability, and the mean entropy if it is wanted, else 0."""
         actions, rows = self.layout.actions, len(samples)
         output = self.actor.forward(features)  # [outputs, rows]
+        if samples.ndim == 1 and MASK not in fields:  # one choice: the usual case, in fewer steps
+            each = output.log_softmax(0)
+            spread = -(each.exp() * each).sum() / rows if entropy else _NOTHING
+            return each.gather(0, samples[None]).squeeze(0), spread
         samples = samples.reshape(rows, -1).t()
-        log_probs, spread = [], output.new_zeros(())
+        log_probs, spread = [], _NOTHING
         for width, size, span, columns in actions.choices:
             logits = output if span == slice(0, len(output)) else output[span]
             if MASK in fields:

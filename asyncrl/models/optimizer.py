@@ -29,16 +29,20 @@ class Adam(nn.Module):
         self.register_buffer("steps", flat.new_zeros(len(groups)))
         self.register_buffer("momentum", torch.zeros_like(flat))
         self.register_buffer("variance", torch.zeros_like(flat))
-        vectors = (torch.split(v, self._sizes) for v in (flat, self.momentum, self.variance))
+        self._gradient = torch.zeros_like(flat)
+        vectors = (
+            torch.split(v, self._sizes)
+            for v in (flat, self._gradient, self.momentum, self.variance)
+        )
         self._groups = list(zip(*vectors, self.steps, strict=True))
 
     def step(self, loss: Tensor, learning_rates: Sequence[float], max_grad_norm: float) -> None:
         """Descend on `loss`, with the norm of the whole gradient clipped."""
         gradients = torch.autograd.grad(loss, self._tensors, materialize_grads=True)
-        gradient = torch.cat([part.ravel() for part in gradients])
+        gradient = torch.cat([part.ravel() for part in gradients], out=self._gradient)
         gradient /= (torch.linalg.vector_norm(gradient) / max_grad_norm).clamp_(min=1)
-        parts = zip(self._groups, torch.split(gradient, self._sizes), learning_rates, strict=True)
-        for (weights, momentum, variance, steps), part, learning_rate in parts:
+        for group, learning_rate in zip(self._groups, learning_rates, strict=True):
+            weights, part, momentum, variance, steps = group
             adam(
                 params=[weights],
                 grads=[part],

@@ -130,11 +130,12 @@ class Policy:
     @cached_property
     def _layers(self) -> list[tuple[Array, Array]]:
         """Weights as [inputs, outputs], and biases as [outputs]."""
-        return [
-            (self.weights[f"{mlp}.weights.{i}"].T, self.weights[f"{mlp}.biases.{i}"][:, 0])
+        layers = [
+            self.weights[f"{mlp}.layers.{index}"].T.copy()
             for mlp in ("trunk", "actor")
-            for i in range(sum(name.startswith(f"{mlp}.weights.") for name in self.weights))
+            for index in range(sum(name.startswith(f"{mlp}.layers.") for name in self.weights))
         ]
+        return [(layer[:-1], layer[-1]) for layer in layers]
 
 
 class _TorchEngine:

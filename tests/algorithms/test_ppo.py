@@ -2,14 +2,17 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Discrete
 
 import asyncrl
 from asyncrl import PPO, Model, Trainer
+from tests.batches import batch_of
 from tests.toys import Slow
 
 
@@ -109,6 +112,38 @@ async def test_truncation_bootstraps_and_termination_does_not():
     async with Trainer(Stay, PPO(batch_size=512), seed=0) as trainer:
         await trainer.run(steps=60_000)
         assert (await trainer.policy.action(0, deterministic=True)).action == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_gradient_is_that_of_the_literal_clipped_objective(make_checkpoint, seed):
+    network, _ = make_checkpoint(Discrete(9), Discrete(3), seed=seed)
+    steps, checked = torch.arange(200), []
+    batch = batch_of(
+        observation=torch.randint(9, (200,)),
+        action=torch.randint(3, (200,)),
+        reward=torch.randn(200).double(),
+        terminated=steps >= 0,
+        last=steps,
+        next_observation=0 * steps,
+        longest=1,
+    )
+    old = network.assess(batch)
+    batch = replace(batch, log_prob=old.log_prob)
+    advantage = batch.reward - network.critic.denormalize(old.value)
+    advantage = ((advantage - advantage.mean()) / advantage.std()).float()
+    step, weights = network.step, list(network.policy.parameters())
+
+    def check(loss, *rates):
+        ratio = (network.score(batch).log_prob - old.log_prob).exp()
+        objective = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+        found = torch.autograd.grad(loss, weights, retain_graph=True)
+        torch.testing.assert_close(found, torch.autograd.grad(-objective, weights))
+        checked.append((ratio - 1).abs().max() > 0.2)
+        step(loss, *rates)
+
+    network.step = check
+    PPO(learning_rate=0.05, minibatch_size=200).update(network, batch)
+    assert any(checked)
 
 
 @pytest.mark.cuda

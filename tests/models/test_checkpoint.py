@@ -55,7 +55,7 @@ def test_what_is_not_a_whole_checkpoint_is_refused(checkpoint, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "unpickled"),)
 
-    nan = {**checkpoint.tensors, "policy.actor.biases.0": np.full((16, 1), np.nan, np.float32)}
+    nan = {**checkpoint.tensors, "policy.actor.layers.0": np.full((16, 4), np.nan, np.float32)}
     headless = {k: v for k, v in checkpoint.tensors.items() if not k.endswith(".2")}
     for data in (
         b"",

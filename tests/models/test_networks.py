@@ -71,7 +71,7 @@ def test_an_image_of_any_size_and_order_gets_a_modest_network(shape, axes):
 @pytest.mark.parametrize("stack", [False, True])
 def test_a_sequences_padding_has_no_effect_and_its_order_has(make_checkpoint, stack):
     space = Sequence(Box(-1, 1, (2,)), stack=stack)
-    _, checkpoint = make_checkpoint(space, Box(-9, 9, (2,)))
+    _, checkpoint = make_checkpoint(space, Box(-np.inf, np.inf, (2,)))
     short, items = checkpoint.policy, np.float32([[0.5, 1], [-1, 0], [0, 0.3]])
     roomy = type(short)(short.spaces, Model(hidden=(16, 8), max_items=99), short.weights)
     for count in range(4):

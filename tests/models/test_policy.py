@@ -126,7 +126,7 @@ def test_adapting_the_critic_leaves_its_values_alone():
     torch.manual_seed(0)
     spaces = Spaces(Box(-1, 1, (3,)), Discrete(2))
     network = ActorCritic(spaces, Model(), torch.device("cpu"))
-    network.critic.mlp.weights[-1].data.normal_()
+    network.critic.mlp.layers[-1].data.normal_()
     batch, returns = batch_of(next_observation=torch.randn(20, 3)), 100 + 7 * torch.randn(500)
     before = network.last_values(batch)
     network.critic.adapt(returns)
