@@ -164,7 +164,8 @@ async def test_a_multi_agent_task_improves_with_a_central_critic():
 
 
 async def test_a_minigrid_task_improves():
-    logging = Logging(callbacks=[lambda stats: (stats.mean_return or 0) < 0.85])
+    # The first episodes to end are the lucky ones, so their mean says nothing.
+    logging = Logging(callbacks=[lambda stats: stats.episodes < 500 or stats.mean_return < 0.85])
     async with Trainer("MiniGrid-Empty-Random-6x6-v0", seed=0, logging=logging) as trainer:
         assert (await trainer.evaluate(30, seed=0, deterministic=False)).mean_return < 0.5
         await trainer.run(steps=500_000)
