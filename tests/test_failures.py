@@ -165,7 +165,7 @@ async def test_an_update_that_diverges_is_undone(tmp_path):
     def make():
         return Faulty(changed(1, 1e300), at=203)
 
-    async with Trainer(make, QUICK, actors=4, run_dir=tmp_path) as trainer:
+    async with Trainer(make, QUICK, actors=4, processes=1, run_dir=tmp_path) as trainer:
         with pytest.raises(LearnerError, match="non-finite, and was undone"):
             await trainer.run()
         stats = trainer.stats()
