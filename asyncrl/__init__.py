@@ -3,11 +3,14 @@
 from typing import TYPE_CHECKING
 
 from asyncrl.acting.evaluation import Evaluation
-from asyncrl.agents import BaseAgent, PPOAgent
+from asyncrl.agents import BaseAgent, DQNAgent, PPOAgent, SACAgent
 from asyncrl.algorithms.base import Plan
+from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.impala import IMPALA
 from asyncrl.algorithms.ppo import PPO
+from asyncrl.algorithms.processors import Transitions, Windows, n_step_transitions
 from asyncrl.algorithms.returns import vtrace
+from asyncrl.algorithms.sac import SAC
 from asyncrl.algorithms.schedule import Schedule
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.threads import threaded
@@ -22,12 +25,12 @@ from asyncrl.errors import (
     SettingsError,
     UsageError,
 )
-from asyncrl.models.batch import Batch
+from asyncrl.models.batch import Batch, ReplayBatch
 from asyncrl.models.checkpoint import load
 from asyncrl.models.config import Model
 from asyncrl.models.samplers import Sampler
 from asyncrl.options import Limits, Logging
-from asyncrl.reporting.stats import Stats
+from asyncrl.reporting.stats import ActorStats, Stats
 from asyncrl.serving.async_policy import AsyncPolicy
 from asyncrl.trainer import Trainer
 from asyncrl.wire.weights import PolicyState
@@ -36,14 +39,18 @@ if TYPE_CHECKING:
     from asyncrl.models.actor_critic import ActorCritic
 
 __all__ = [
+    "DQN",
     "IMPALA",
     "PPO",
+    "SAC",
     "ActorCritic",
+    "ActorStats",
     "AsyncPolicy",
     "AsyncRLError",
     "BaseAgent",
     "Batch",
     "CheckpointError",
+    "DQNAgent",
     "EnvError",
     "Evaluation",
     "LearnerError",
@@ -57,13 +64,18 @@ __all__ = [
     "PolicyState",
     "Pool",
     "ProcessError",
+    "ReplayBatch",
+    "SACAgent",
     "Sampler",
     "Schedule",
     "SettingsError",
     "Stats",
     "Trainer",
+    "Transitions",
     "UsageError",
+    "Windows",
     "load",
+    "n_step_transitions",
     "threaded",
     "vtrace",
 ]

@@ -1,18 +1,25 @@
 """The front door for scripts and notebooks: blocking calls on the same runtime."""
 
 import io
+import shutil
+import tempfile
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import anyio
 import cloudpickle
 import numpy as np
 from anyio.from_thread import start_blocking_portal
 
+from asyncrl.algorithms.dqn import DQN
+from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.ppo import PPO
+from asyncrl.algorithms.sac import SAC
 from asyncrl.arrays import Array
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.probe import probe
@@ -31,6 +38,7 @@ from asyncrl.models.policy import Policy
 from asyncrl.options import Logging
 from asyncrl.reporting.stats import Stats
 from asyncrl.run import Goal
+from asyncrl.settings import head_for
 from asyncrl.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -51,8 +59,10 @@ class BaseAgent(ABC):
         """Become the agent that `save` wrote."""
 
 
-class PPOAgent(BaseAgent):
+class _TrainingAgent(BaseAgent):
     """Holds a checkpoint, and runs a `Trainer` from it for each `train`. See docs/agents.md."""
+
+    _kind: ClassVar[type[PPO | DQN | SAC]]
 
     def __init__(
         self,
@@ -65,7 +75,7 @@ class PPOAgent(BaseAgent):
         use_wandb: bool = False,
         use_tensorboard: bool = False,
         *,
-        algorithm: PPO | None = None,
+        algorithm: PPO | DQN | SAC | None = None,
         seed: int | None = None,
         device: str = "auto",
     ) -> None:
@@ -74,7 +84,7 @@ class PPOAgent(BaseAgent):
         if env_num is not None:
             require_int("env_num", env_num)
         if algorithm is not None:
-            require_instance("algorithm", algorithm, PPO)
+            require_instance("algorithm", algorithm, self._kind)
         self._model = None if net is None else as_model(net)
         self._algorithm = algorithm
         self._env_num = env_num
@@ -85,6 +95,7 @@ class PPOAgent(BaseAgent):
         self._state: Array | None = None
         self._env: EnvLike | None = None
         self._placement: dict[str, Any] = {}
+        self._scratch: Path | None = None  # for its replay buffer, when it has no run folder
         if env is not None:
             self.set_env(env)
 
@@ -115,6 +126,7 @@ class PPOAgent(BaseAgent):
                 finally:
                     with anyio.CancelScope(shield=True):
                         await self._take_over(trainer)
+                        await self._keep_replay(trainer)
                 return trainer.stats()
 
         return _blocking(train)
@@ -153,14 +165,14 @@ class PPOAgent(BaseAgent):
 
     def load(self, path: Place) -> Self:
         """Take the weights, the optimiser and the counters, so that `train` goes on from them."""
-        self._hold(self._read(path))
+        self._hold(*self._read(path))
         return self
 
     def load_policy(self, path: Place) -> Self:
         """Take only the weights that act, with their normalisers."""
-        saved = self._read(path)
+        saved, _ = self._read(path)
         acting = {name: t for name, t in saved.tensors.items() if name.startswith(ACTING)}
-        own = self._checkpoint or replace(saved, tensors={}, version=0, about={})
+        own = self._checkpoint or replace(saved, tensors={}, version=0, about={}, folder=None)
         saved.require_for(own.spaces, own.model)
         self._hold(replace(own, spaces=saved.spaces, tensors={**own.tensors, **acting}))
         return self
@@ -180,8 +192,9 @@ class PPOAgent(BaseAgent):
     def _trainer(self, **keywords: Any) -> Trainer:
         if self._env is None:
             raise UsageError("this agent has no env; call set_env, or load a saved agent to act")
-        was_ppo = self._checkpoint is not None and self._checkpoint.about.get("algo") == "ppo"
-        algorithm = self._algorithm or (None if was_ppo else PPO())
+        saved = str(self._checkpoint.about.get("algo")) if self._checkpoint else ""
+        is_own_kind = saved.partition(" ")[0] == self._kind.__name__.lower()
+        algorithm = self._algorithm or (None if is_own_kind else self._kind())
         start = self._checkpoint or False
         return Trainer(self._env, algorithm, model=self._model, resume=start, **keywords)
 
@@ -201,14 +214,43 @@ class PPOAgent(BaseAgent):
         await trainer.save(stream := io.BytesIO())
         self._hold(Checkpoint.from_bytes(stream.getvalue(), self._model, "this agent"))
 
-    def _read(self, path: Place) -> Checkpoint:
-        saved = Checkpoint.read(path, self._model)
-        saved.require_for(saved.spaces, self._model)
-        saved.tried_policy()
-        return saved
+    async def _keep_replay(self, trainer: Trainer) -> None:
+        """Leave the buffer where the next `train` finds it."""
+        if not issubclass(self._kind, OffPolicy):
+            return
+        if (folder := trainer.settings.run_dir) is None:
+            if self._scratch is None:
+                self._scratch = Path(tempfile.mkdtemp(prefix="asyncrl-"))
+                weakref.finalize(self, shutil.rmtree, self._scratch, ignore_errors=True)
+            await trainer.save_replay(folder := self._scratch)
+        self._hold(replace(self._current(), folder=folder))
 
-    def _hold(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._policy, self._state = checkpoint, None, None
+    def _read(self, path: Place) -> tuple[Checkpoint, Policy]:
+        saved = Checkpoint.read(path, self._model)
+        saved.require_head(head_for(self._kind()))
+        saved.require_for(saved.spaces, self._model)
+        return saved, saved.tried_policy()
+
+    def _hold(self, checkpoint: Checkpoint, policy: Policy | None = None) -> None:
+        self._checkpoint, self._policy, self._state = checkpoint, policy, None
+
+
+class PPOAgent(_TrainingAgent):
+    """An agent that learns by PPO, in any action space."""
+
+    _kind = PPO
+
+
+class DQNAgent(_TrainingAgent):
+    """An agent that learns a Discrete choice by DQN. It keeps its replay buffer between calls."""
+
+    _kind = DQN
+
+
+class SACAgent(_TrainingAgent):
+    """An agent that learns real actions by SAC. It keeps its replay buffer between calls."""
+
+    _kind = SAC
 
 
 class _Borrowed:

@@ -2,7 +2,10 @@
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from asyncrl.errors import CheckpointError
 
@@ -12,14 +15,20 @@ PARTIAL = ".asyncrl-partial"  # ends the name of a file that is being written
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Replace the file only once the new one is whole and on disk."""
+    with replacing(path) as stream:
+        stream.write(data)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A stream that replaces the file only once it is whole and on disk."""
     file = path.resolve()
     partial = file.parent / f".{secrets.token_hex(8)}{PARTIAL}"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("xb") as stream:
-                stream.write(data)
+                yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
             partial.replace(file)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -44,11 +44,12 @@ class Monitor:
     @asynccontextmanager
     async def open(cls, fleet: Fleet, folder: RunFolder | None) -> AsyncIterator[Self]:
         monitor = cls(fleet, folder)
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(monitor._close)
+        try:
             if folder is not None:
                 await off_loop(monitor._open, folder)
             yield monitor
+        finally:
+            await monitor._close()
 
     def begin(self, limits: Mapping[str, Any]) -> None:
         """Note a new run's limits, for the command line to resume it with."""
@@ -70,6 +71,10 @@ class Monitor:
             self._has_saved = True
         if (mean_return := self.fleet.ledger.stats().mean_return) is not None:
             await self.offer(checkpoint, Score(False, mean_return))
+
+    async def save_replay(self) -> None:
+        if self._folder is not None:
+            await self.fleet.save_replay(self._folder.path)
 
     async def offer(self, checkpoint: Checkpoint, score: Score) -> None:
         """Keep it as the best checkpoint, if it is."""
@@ -95,7 +100,7 @@ class Monitor:
     async def report(self) -> bool:
         """Log the statistics and call the callbacks. False if one of those asks to stop."""
         stats = self.fleet.ledger.stats()
-        if self._folder is not None and stats.updates:
+        if self._folder is not None and stats.trained_steps:
             await self._save_once()
             await off_loop(self._write, self._folder, stats.figures())
         answers = [await natively(partial(_call, c, stats)) for c in self._logging.callbacks]
@@ -114,7 +119,7 @@ class Monitor:
     async def _keep_saving(self) -> None:
         while True:
             await anyio.sleep(self._logging.checkpoint_interval)
-            if self.fleet.ledger.stats().updates:
+            if self.fleet.ledger.trained_steps:
                 await self.save()
 
     async def _keep_evaluating(self) -> None:

@@ -15,10 +15,12 @@ class Limits:
     grace: float = 2.0  # seconds for a step in flight, when its actor leaves or a run ends
     unresponsive: float = 60.0  # seconds for an env call in an actor process, or a cancelled run
     cpus: int | Sequence[int] | None = None  # how many its processes may use, or which
+    serial_builds: bool = False  # whether envs are built one at a time, across all processes
 
     def __post_init__(self) -> None:
         require_number("grace", self.grace, 0)
         require_number("unresponsive", self.unresponsive, above=0)
+        require_one_of("serial_builds", self.serial_builds, (True, False))
         if isinstance(self.cpus, list | tuple | range):
             for cpu in self.cpus:
                 require_int("each of cpus", cpu, 0)

@@ -20,6 +20,9 @@ from asyncrl.tasks import race, task_group
 SCREENING_EPISODES = 10
 CONFIRMING_EPISODES = 100
 TRAINING_PER_EVALUATION = 3  # steps trained between evaluations, per step that the last one took
+# Where training a step costs far more than playing one, that would be too long to wait.
+WAIT_PER_EVALUATION = 4  # seconds at most, per second that the last one took
+LEAST_WAIT = 1.0
 
 
 @dataclass
@@ -64,9 +67,10 @@ class Run(Goal):
         errors: list[Exception] = []
         async with task_group() as group:
             group.start_soon(self._bound_cancellation, fleet)
-            for phase in (self._train, self._pause, Monitor.save, self._evaluate, self._report):
+            saving = (Monitor.save, Monitor.save_replay)
+            for phase in (self._train, self._pause, *saving, self._evaluate, self._report):
                 # A run that fails before learning anything shouldn't use up its folder.
-                if phase is Monitor.save and errors and not fleet.ledger.stats().updates:
+                if phase is Monitor.save and errors and not fleet.ledger.trained_steps:
                     break
                 if phase == self._evaluate and errors:
                     continue
@@ -128,8 +132,14 @@ class Run(Goal):
             await fleet.learner.call(Learner.train, steps)
 
         async def evaluate_beside() -> None:
-            while (due := await self._try_snapshot(monitor)) is not None:
-                await fleet.wait_until_trained(due)
+            while True:
+                started, trained_steps = anyio.current_time(), ledger.trained_steps
+                if (due := await self._try_snapshot(monitor)) is None:
+                    return
+                took = anyio.current_time() - started
+                with anyio.move_on_after(max(WAIT_PER_EVALUATION * took, LEAST_WAIT)):
+                    await fleet.wait_until_trained(due)
+                await fleet.wait_until_trained(trained_steps + 1)
 
         if self.until_return is None:
             await train(self.steps)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from asyncrl.errors import CheckpointError, SettingsError
 from asyncrl.files import PARTIAL, write_atomically
-from asyncrl.models.checkpoint import LATEST
+from asyncrl.models.checkpoint import LATEST, REPLAY
 
 FORMAT_VERSION = 1
 BEST, SETTINGS, METRICS = "best.safetensors", "settings.json", "metrics.jsonl"
@@ -45,7 +45,9 @@ class RunFolder:
 
     @property
     def is_used(self) -> bool:
-        return any((self.path / name).exists() for name in (LATEST, BEST, SETTINGS, METRICS))
+        return any(
+            (self.path / name).exists() for name in (LATEST, BEST, REPLAY, SETTINGS, METRICS)
+        )
 
     def read_settings(self) -> dict[str, Any]:
         """What `write_settings` wrote; empty if it never did."""

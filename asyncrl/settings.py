@@ -9,15 +9,17 @@ from typing import Any, Literal
 
 from asyncrl.algorithms.base import Algorithm
 from asyncrl.algorithms.catalog import algorithm_from, describe_algorithm
+from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import SettingsError, require_instance, require_int, require_one_of
 from asyncrl.models.checkpoint import Checkpoint
-from asyncrl.models.config import Model
+from asyncrl.models.config import Head, Model
 from asyncrl.options import Limits, Logging
 
 DEFAULT_ENVS = 64
+REPLAY_ENVS = 8  # with replay the learner sets the pace, and fewer envs finish episodes sooner
 MAX_DEFAULT_PROCESSES = 8
 MAX_ACTORS = 1_000_000
 
@@ -51,15 +53,16 @@ class Settings:
         return {
             **{name: getattr(self, name) for name in ("env", *names, "transport")},
             **describe_algorithm(self.algorithm),
-            "model": self.model.describe(),
+            "model": {k: v for k, v in self.model.describe().items() if k != "head"},
             "limits": dict(vars(self.limits)),
             "logging": {k: v for k, v in vars(self.logging).items() if k != "callbacks"},
         }
 
     def with_actors(self, actors: int) -> "Settings":
         plan = self.algorithm.plan(max(actors * self.envs_per_actor, 1), self.model)
+        sizes = self.algorithm if isinstance(self.algorithm, OffPolicy) else plan
         return replace(
-            self, actors=actors, rollout_length=plan.rollout_length, batch_size=plan.batch_size
+            self, actors=actors, rollout_length=plan.rollout_length, batch_size=sizes.batch_size
         )
 
 
@@ -107,18 +110,24 @@ class Wishes:
                 "reproducible=True needs synchronous envs, no Pool and at most one actor process, "
                 "because otherwise timing decides the order of steps"
             )
-        processes = self._processes(source, pool)
-        actors, width = self._size(source, pool, loops=max(processes, 1))
-        if pool is not None and source.builds(width) > len(pool):
-            raise SettingsError(f"envs_per_actor is {width}, but the pool has only {len(pool)}")
         algorithm = self.algorithm
         if algorithm is None:
             algorithm = algorithm_from(start.about) if start and "algo" in start.about else PPO()
+        if start is not None:
+            start.require_head(head_for(algorithm))
+        replays = isinstance(algorithm, OffPolicy)
+        if isinstance(algorithm, OffPolicy):
+            algorithm.require_for(source.spaces, model)
+        processes = self._processes(source, pool, replays)
+        envs = REPLAY_ENVS if replays else DEFAULT_ENVS
+        actors, width = self._size(source, pool, max(processes, 1), envs)
+        if pool is not None and source.builds(width) > len(pool):
+            raise SettingsError(f"envs_per_actor is {width}, but the pool has only {len(pool)}")
         settings = Settings(
             env=source.id or f"{source.name} (from a factory)",
             reward_threshold=source.reward_threshold,
             algorithm=algorithm,
-            model=model,
+            model=replace(model, head=head_for(algorithm)),
             actors=0,
             envs_per_actor=int(width),
             processes=int(processes),
@@ -132,7 +141,7 @@ class Wishes:
         )
         return settings.with_actors(actors if self.actors is None else int(self.actors))
 
-    def _size(self, source: EnvSource, pool: Pool | None, loops: int) -> tuple[int, int]:
+    def _size(self, source: EnvSource, pool: Pool | None, loops: int, envs: int) -> tuple[int, int]:
         """The default number of actors, and the rows of each."""
         width = self.envs_per_actor or 1
         if source.size or source.is_async:
@@ -146,15 +155,15 @@ class Wishes:
         if pool is not None:
             return len(pool) // source.builds(width), width
         if source.is_team:
-            return loops * math.ceil(DEFAULT_ENVS / width / loops), width
+            return loops * math.ceil(envs / width / loops), width
         if source.is_async and not source.size:
             return DEFAULT_ENVS, width
         if source.size or self.actors is not None or self.envs_per_actor is not None:
             return loops, width
         actors = loops * math.ceil(8 / loops)
-        return actors, math.ceil(DEFAULT_ENVS / actors)
+        return actors, math.ceil(envs / actors)
 
-    def _processes(self, source: EnvSource, pool: Pool | None) -> int:
+    def _processes(self, source: EnvSource, pool: Pool | None, replays: bool) -> int:
         if self.processes is not None:
             return self.processes
         if source.is_async:
@@ -162,9 +171,15 @@ class Wishes:
         if self.reproducible:
             return 1
         most = min(self.limits.cores, MAX_DEFAULT_PROCESSES)  # the learner's core too, niced
+        if replays:
+            most = max(min(self.limits.cores // 2, most), 1)
         if pool is not None:
             return min(most, len(pool))
         return min(most, self.actors or 1) if source.size and not source.is_team else most
+
+
+def head_for(algorithm: Algorithm) -> Head:
+    return algorithm.head if isinstance(algorithm, OffPolicy) else "distribution"
 
 
 def require_actors(actors: int) -> None:

@@ -24,7 +24,7 @@ from asyncrl.models.config import Model, as_model
 from asyncrl.monitor import Monitor
 from asyncrl.options import Limits, Logging
 from asyncrl.reporting.metrics import Metrics
-from asyncrl.reporting.stats import Stats
+from asyncrl.reporting.stats import ActorStats, Stats
 from asyncrl.resuming import Resume, require_same_env, starting_point
 from asyncrl.run import Run, Runs
 from asyncrl.run_folder import RunFolder
@@ -119,6 +119,10 @@ class Trainer:
     def stats(self) -> Stats:
         return self._fleet.ledger.stats()
 
+    def actor_stats(self) -> list[ActorStats]:
+        """The figures of each live actor, as fresh as `stats`."""
+        return self._fleet.ledger.actor_stats()
+
     def run(
         self,
         *,
@@ -185,6 +189,13 @@ class Trainer:
             await off_loop((await self._fleet.checkpoint()).write, path)
 
         await self._open_supervisor.run(save)
+
+    async def save_replay(self, folder: PathLike) -> None:
+        """Write the replay buffer, to go with a checkpoint that is saved in `folder` now."""
+        if self._runs.current is not None:
+            raise UsageError("a replay buffer can be saved only between runs")
+        path = Path(folder).expanduser().absolute()
+        await self._open_supervisor.run(partial(self._fleet.save_replay, path))
 
     async def _execute(self, run: Run) -> Stats:
         with self._runs.running(run):

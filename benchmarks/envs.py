@@ -2,7 +2,9 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Awaitable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -79,8 +81,9 @@ class Steps(NamedTuple):
 class EnvBatch:
     """Envs stepped together, as the peers need them. Slow ones wait concurrently."""
 
-    def __init__(self, env_id: str, size: int, slow: bool) -> None:
-        self._slow_envs = [SlowEnv(env_id) for _ in range(size)] if slow else []
+    def __init__(self, env_id: str, size: int, slow: bool, threaded: bool = False) -> None:
+        self._slow_envs = [SlowEnv(env_id) for _ in range(size)] if slow and not threaded else []
+        self._threads = ThreadPoolExecutor(size) if slow and threaded else None
         self._envs = [e.env for e in self._slow_envs] or [make_env(env_id) for _ in range(size)]
         self._loop = uvloop.new_event_loop()
         self.observation_space = self._envs[0].observation_space
@@ -93,7 +96,10 @@ class EnvBatch:
         pairs = zip(
             self._slow_envs or self._envs, actions.tolist() if INT_ACTIONS else actions, strict=True
         )
-        results: list[Any] = [env.step(action) for env, action in pairs]
+        if self._threads is None:
+            results: list[Any] = [env.step(action) for env, action in pairs]
+        else:
+            results = list(self._threads.map(_step_slowly, pairs, _latencies))
         if self._slow_envs:
             results = self._loop.run_until_complete(_gather(results))
 
@@ -108,6 +114,12 @@ class EnvBatch:
 
     def close(self) -> None:
         self._loop.close()
+
+
+def _step_slowly(pair: tuple[gym.Env, Any], latency: float) -> tuple:
+    env, action = pair
+    time.sleep(latency)
+    return env.step(action)
 
 
 def _stacked(observations: list) -> Any:

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Job:
-    """One PPO run. `None` leaves a setting to asyncrl; the peers need them all."""
+    """One run. `None` leaves a setting to the library, but the peers' PPO needs them all."""
 
+    algo: str = "ppo"
     env_id: str = "CartPole-v1"
     envs: int | None = None
     slow: bool = False
@@ -19,18 +21,21 @@ class Job:
     seed: int = 0
     device: str = "cpu"
     snapshot_interval: float | None = None
+    steps: int | None = None  # to stop after
+    options: dict[str, Any] = field(default_factory=dict)  # under the library's own names
 
     # asyncrl only.
     processes: int | None = None  # of actors
+    hidden: list[int] | None = None
     uvloop: bool = True
     until_return: float | None = None
     probe_loop: bool = False
 
     # Peers only.
-    options: dict[str, float] = field(default_factory=dict)  # under the peer's own names
     normalize_observations: bool = False
     anneal_steps: int | None = None  # SB3: the learning rate and clip range fall to 0 over these
     threads: int = 1  # SB3: torch's
+    threaded: bool = False  # SB3: slow envs wait in a thread each, not in coroutines
     workers: int = 1  # Sample Factory: processes that share the envs
 
     def to_json(self) -> str:

@@ -43,7 +43,13 @@ SB3 = Library(
     "sb3",
     "SB3",
     "run_sb3",
-    ("stable-baselines3==2.9.2", "sb3-contrib==2.9.2", "ale-py", "opencv-python-headless"),
+    (
+        "stable-baselines3==2.9.2",
+        "sb3-contrib==2.9.2",
+        "ale-py",
+        "opencv-python-headless",
+        "gymnasium[mujoco]",
+    ),
 )
 SAMPLE_FACTORY = Library(
     "sf", "Sample Factory", "run_sample_factory", ("sample-factory==2.1.1", "numpy<2")

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import linear_regression, median
+from statistics import fmean, linear_regression, median
 from typing import ClassVar
 
 import numpy as np
@@ -33,6 +33,7 @@ class Result:
 class Measure(ABC):
     unit: ClassVar[str]
     higher_is_better: ClassVar[bool] = False
+    is_speed: ClassVar[bool] = True
 
     @abstractmethod
     def prepare(self, job: Job) -> Job:
@@ -89,6 +90,38 @@ class TrainingThroughput(Throughput):
 
     def notes(self, results: Sequence[Result]) -> str:
         return f"training return {median(r.score for r in results):.0f}"
+
+
+class Updates(TrainingThroughput):
+    """Gradient steps per second of an algorithm that learns from replay."""
+
+    unit = "updates/s"
+
+
+class FinalScore(Measure):
+    """The greedy score of the policy that a run has when its steps are spent."""
+
+    unit = "return"
+    is_speed = False
+
+    def prepare(self, job: Job) -> Job:
+        return job
+
+    def take(self, run: Run) -> Result:
+        run.wait(math.inf)
+        [(at, last)] = run.folder.snapshots()
+        training = float(run.folder.return_file.read_text())
+        return Result(score(last, run.job.env_id), run.peak_bytes, training, run.age(at))
+
+    def format(self, value: float) -> str:
+        return f"{value:,.0f}"
+
+    def notes(self, results: Sequence[Result]) -> str:
+        return (
+            f"mean {fmean(r.value for r in results):,.1f}; "
+            f"training return {fmean(r.score for r in results):,.1f}; "
+            f"{median(r.solved_after for r in results):.0f} s"
+        )
 
 
 @dataclass(frozen=True)

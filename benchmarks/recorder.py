@@ -38,7 +38,7 @@ class RunFolder:
         return self.path / "solved"
 
     def progress(self) -> list[tuple[float, int]]:
-        """The time and the total of trained steps, after each update."""
+        """Times and totals: of trained steps, or for a replay algorithm, of updates."""
         rows = map(str.split, self.progress_file.read_text().splitlines())
         return [(float(at), int(steps)) for at, steps in rows]
 
@@ -54,7 +54,7 @@ class Recorder:
     def __init__(self, job: Job, folder: RunFolder) -> None:
         self.job = job
         self.folder = folder
-        self._trained_steps = 0
+        self._total = 0
         self._last_snapshot = 0.0
 
     @classmethod
@@ -66,14 +66,14 @@ class Recorder:
     def should_stop(self) -> bool:
         return self.folder.stop_file.exists()
 
-    def record(self, trained_steps: int) -> bool:
-        """Note the total of trained steps, and return whether a snapshot is due."""
-        if trained_steps == self._trained_steps:
+    def record(self, total: int) -> bool:
+        """Note the progress, and return whether a snapshot is due."""
+        if total == self._total:
             return False
-        self._trained_steps = trained_steps
+        self._total = total
         now = time.monotonic()
         with self.folder.progress_file.open("a") as file:
-            file.write(f"{now} {trained_steps}\n")
+            file.write(f"{now} {total}\n")
         interval = self.job.snapshot_interval
         return interval is not None and now - self._last_snapshot >= interval
 

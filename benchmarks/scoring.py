@@ -35,6 +35,7 @@ def solves(snapshot: Path, env_id: str) -> bool:
 def score(snapshot: Path, env_id: str, give_up_below: float = -math.inf) -> float:
     """The mean greedy return, or minus infinity once it can't reach `give_up_below`."""
     act = _load(snapshot)
+    best = TASKS[env_id].best if env_id in TASKS else math.inf
     envs = [make_env(env_id) for _ in range(EPISODES)]
     observations = np.array([env.reset(seed=FIRST_SEED + i)[0] for i, env in enumerate(envs)])
     returns = np.zeros(EPISODES)
@@ -44,7 +45,7 @@ def score(snapshot: Path, env_id: str, give_up_below: float = -math.inf) -> floa
             observations[i], reward, terminated, truncated, _ = envs[i].step(action)
             returns[i] += reward
             playing[i] = not (terminated or truncated)
-        if np.where(playing, TASKS[env_id].best, returns).mean() < give_up_below:
+        if np.where(playing, best, returns).mean() < give_up_below:
             return -math.inf
     return float(returns.mean())
 

@@ -55,7 +55,7 @@ def _ceiling_share(workload: Workload, library: Library, runs: Sequence[Result])
 
 
 def _speed_up(workload: Workload, library: Library, results: Results) -> str:
-    if library.name == ASYNCRL.name or ASYNCRL not in results:
+    if library.name == ASYNCRL.name or ASYNCRL not in results or not workload.measure.is_speed:
         return ""
     ours, theirs = _median(results[ASYNCRL]), _median(results[library])
     if math.isinf(ours) or math.isinf(theirs):

@@ -14,6 +14,7 @@ import onnxruntime
 import pytest
 
 import asyncrl
+from asyncrl.algorithms.catalog import ALGORITHMS
 from asyncrl.cli import config
 from asyncrl.envs import ids
 from asyncrl.files import write_atomically
@@ -186,8 +187,8 @@ def test_every_setting_has_a_key_and_a_flag():
         return {field.name for kind in kinds for field in fields(kind)}
 
     assert {table: names(kind) for table, kind in config.TABLES.items()} == {
-        "algorithm": names(asyncrl.PPO, asyncrl.IMPALA),
-        "model": names(asyncrl.Model),
+        "algorithm": names(*ALGORITHMS.values()) - {"processor"},
+        "model": names(asyncrl.Model) - {"head"},
         "limits": names(asyncrl.Limits),
         "logging": names(asyncrl.Logging) - {"callbacks"},
     }

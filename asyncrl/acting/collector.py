@@ -19,14 +19,18 @@ class Collector:
         self.episodes = 0
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._returns = np.zeros(0)  # so far, of each row's episode
+        self.finished = np.zeros(0, np.int64)  # the episodes of each row's stream
+        self.total_returns = np.zeros(0)  # and the sum of their returns
 
     def open(self, rows: Array, streams: Array) -> None:
         if rows[-1] >= len(self._returns):
             size = max(int(rows[-1]) + 1, len(self._returns) * 3 // 2)
-            self._returns = grown(self._returns, size)
+            self._returns, self.finished, self.total_returns = (
+                grown(array, size) for array in (self._returns, self.finished, self.total_returns)
+            )
             self.board.grow(size)
             self.recorder.grow(size)
-        self._returns[rows] = 0
+        self._returns[rows] = self.finished[rows] = self.total_returns[rows] = 0
         self.recorder.open(rows, streams)
 
     def collect(self) -> None:
@@ -54,5 +58,8 @@ class Collector:
         if np.count_nonzero(steps.ended):
             finished = rows[steps.ended]
             self.episodes += len(finished)
-            self.recent_returns.extend(self._returns[finished].tolist())
+            returns = self._returns[finished]
+            self.recent_returns.extend(returns.tolist())
+            self.finished[finished] += 1
+            self.total_returns[finished] += returns
             self._returns[finished] = 0

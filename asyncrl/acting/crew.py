@@ -18,6 +18,7 @@ from asyncrl.acting.collector import Collector
 from asyncrl.acting.dispatcher import Dispatcher
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.acting.recorder import Recorder
+from asyncrl.acting.tally import Tally
 from asyncrl.envs.adapters import Options
 from asyncrl.envs.board import Board
 from asyncrl.envs.pool import Lease
@@ -77,6 +78,7 @@ class Crew:
             config.source.batch_shape(config.width),
             GUEST_ROWS_PER_TURN if is_guest else OWN_ROWS_PER_TURN,
         )
+        self._tally = Tally(self._collector, config.width)
         self._target = 0
         self._leases: Sequence[Lease] = ()  # in the order of the actors
         self._options: dict[str, Any] = {}  # every env holds this very dict
@@ -136,6 +138,7 @@ class Crew:
 
     async def resume(self) -> None:
         self._dispatcher.running = self._fault is None
+        self._tally.set_running(True)
         self._uplink.holding = False
         self._uplink.send_due()
         self._dispatcher.wake()
@@ -150,6 +153,7 @@ class Crew:
             for actor in [*self._actors, *self._leavers]:
                 while not (actor.is_waiting or actor.gone.is_set() or self._fault):
                     await anyio.sleep(0.001)
+        self._tally.set_running(False)
         self._collect()
         self._collector.recorder.flush()
         self._uplink.holding = True
@@ -162,6 +166,7 @@ class Crew:
         collector = self._collector
         return CrewReport(
             actors=len(self._actors),
+            actor_records=self._tally.report(len(self._actors)),
             steps=collector.steps,
             pending_steps=collector.recorder.steps + self._uplink.steps,
             dropped_steps=collector.dropped_steps,
@@ -209,7 +214,9 @@ class Crew:
         actor = Actor(
             heapq.heappop(self._free_slots) if self._free_slots else in_use, self._dispatcher
         )
-        first_stream = (self._hired * config.crews + config.index) * config.width
+        identity = self._hired * config.crews + config.index
+        first_stream = identity * config.width
+        self._tally.hire(len(self._actors), identity, actor.slot)
         self._hired += 1
         each = config.source.builds(config.width)
         leases = self._leases[len(self._actors) * each : (len(self._actors) + 1) * each]

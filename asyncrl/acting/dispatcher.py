@@ -107,14 +107,14 @@ class Dispatcher:
             if not slots:
                 return
         rows = self.rows(slots)
-        board = self._collector.board
+        board, recorder = self._collector.board, self._collector.recorder
         observations = board.observation.take(rows, 0)
-        result = await self._runner.run(board.layout.split(observations), len(rows))
+        fields = board.layout.split(observations)
+        result = await self._runner.run(fields, len(rows), streams=recorder.stream[rows])
         if result.state is not None:
             # An actor may have left during the forward pass, and another taken its rows.
             stayed = np.repeat([not request.done() for request in requests], self._width)
             board.remember(rows[stayed], result.state[stayed])
-        recorder = self._collector.recorder
         if recorder.length != self._uplink.rollout_length:
             recorder.resize(self._uplink.rollout_length)
         recorder.decided(

@@ -36,7 +36,7 @@ class Recorder:
         self._columns: dict[str, Array] = {}  # each with one entry per place
         self._next = np.zeros(0, np.int64)  # per place: the one after it in its ring
         self._closing = np.zeros(0, bool)  # per place: whether it ends a segment
-        self._stream = np.zeros(0, np.int64)  # per row, as are the rest
+        self.stream = np.zeros(0, np.int64)  # per row, as are the rest
         self._start = np.zeros(0, np.int64)  # the index in its stream of the first uncut step
         self._first = np.zeros(0, np.int64)  # the place of that step
         self._place = np.zeros(0, np.int64)  # of the step in flight
@@ -51,21 +51,27 @@ class Recorder:
         return int(((self._place - self._first) % self._ring).sum())
 
     @property
+    def lengths(self) -> Array:
+        """The completed steps of each row's stream."""
+        lengths: Array = self._start + (self._place - self._first) % self._ring
+        return lengths
+
+    @property
     def _ring(self) -> int:
         return 2 * self.length
 
     def grow(self, rows: int) -> None:
         new = np.arange(len(self._place), rows)
         self._columns = {name: grown(c, rows * self._ring) for name, c in self._columns.items()}
-        self._stream, self._start, self._first, self._place = (
-            grown(array, rows) for array in (self._stream, self._start, self._first, self._place)
+        self.stream, self._start, self._first, self._place = (
+            grown(array, rows) for array in (self.stream, self._start, self._first, self._place)
         )
         if self._latest is not None:
             self._latest = grown(self._latest, rows)
         self._lay_out(new)
 
     def open(self, rows: Array, streams: Array) -> None:
-        self._stream[rows], self._start[rows] = streams, 0
+        self.stream[rows], self._start[rows] = streams, 0
         self._first[rows] = self._place[rows] = rows * self._ring
 
     def decided(self, rows: Array, **columns: Array | np.generic) -> None:
@@ -148,7 +154,7 @@ class Recorder:
         self._emit(
             Segments(
                 **{name: column.take(places, 0) for name, column in self._columns.items()},
-                stream=self._stream[rows],
+                stream=self.stream[rows],
                 start=start,
                 length=length,
                 truncated=ends.truncated,

@@ -28,11 +28,12 @@ class Plan:
     """How to cut the stream of steps."""
 
     rollout_length: int  # steps per segment, at most
-    batch_size: int  # steps per update, exactly
+    batch_size: int  # steps that the learner takes at a time, exactly
+    publish_every: int = 1  # batches between the versions that actors get
 
     def __post_init__(self) -> None:
-        require_int("rollout_length", self.rollout_length)
-        require_int("batch_size", self.batch_size, 2)
+        for name, value in vars(self).items():
+            require_int(name, value)
 
 
 @runtime_checkable
@@ -43,8 +44,8 @@ class Algorithm(Protocol):
     def build(self, spaces: Spaces, model: Model, device: torch.device) -> torch.nn.Module:
         """All that is learned. The submodule `policy` is sent to the actors."""
 
-    def update(self, network: Any, batch: Batch) -> Mapping[str, Tensor | float]:
-        """Learn from a batch, changing what `build` returned in place. Returns metrics."""
+    def update(self, network: Any, batch: Any) -> Mapping[str, Tensor | float]:
+        """Learn from a `Batch`, changing what `build` returned in place. Returns metrics."""
 
 
 @dataclass(frozen=True, kw_only=True)

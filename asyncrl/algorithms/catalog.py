@@ -5,12 +5,19 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from asyncrl.algorithms.base import Algorithm
+from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.impala import IMPALA
 from asyncrl.algorithms.ppo import PPO
+from asyncrl.algorithms.sac import SAC
 from asyncrl.algorithms.schedule import Schedule
 from asyncrl.errors import SettingsError
 
-ALGORITHMS: dict[str, type[PPO | IMPALA]] = {"ppo": PPO, "impala": IMPALA}
+ALGORITHMS: dict[str, type[PPO | IMPALA | DQN | SAC]] = {
+    "ppo": PPO,
+    "impala": IMPALA,
+    "dqn": DQN,
+    "sac": SAC,
+}
 
 
 def describe_algorithm(algorithm: Algorithm) -> dict[str, Any]:
@@ -18,10 +25,11 @@ def describe_algorithm(algorithm: Algorithm) -> dict[str, Any]:
     kind: type = type(algorithm)
     built_in = (name for name, known in ALGORITHMS.items() if known is kind)
     names = [field.name for field in fields(kind)] if is_dataclass(kind) else []
-    return {
-        "algo": next(built_in, f"{kind.__module__}.{kind.__name__}"),
-        "algorithm": {name: _plain(getattr(algorithm, name)) for name in names},
-    }
+    values = {name: _plain(getattr(algorithm, name)) for name in names}
+    title = next(built_in, f"{kind.__module__}.{kind.__name__}")
+    if values.pop("processor", None) is not None:  # code, which is never stored
+        title += " with your own processor"
+    return {"algo": title, "algorithm": values}
 
 
 def algorithm_from(description: Mapping[str, Any]) -> Algorithm:
@@ -29,10 +37,10 @@ def algorithm_from(description: Mapping[str, Any]) -> Algorithm:
     name = description["algo"]
     if not isinstance(name, str) or name not in ALGORITHMS:
         raise SettingsError(
-            f"algo is {name!r}, but only {' and '.join(ALGORITHMS)} are built in; "
+            f"algo is {name!r}, but only {', '.join(ALGORITHMS)} are built in; "
             "pass any other to Trainer yourself"
         )
-    known = {field.name for field in fields(ALGORITHMS[name])}
+    known = {field.name for field in fields(ALGORITHMS[name])} - {"processor"}
     if unknown := sorted(description["algorithm"].keys() - known):
         raise SettingsError(f"{name} has no {' or '.join(unknown)}")
     values: dict[str, Any] = {

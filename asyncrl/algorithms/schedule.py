@@ -1,5 +1,6 @@
 """Hyperparameters that change as training goes on."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -40,9 +41,9 @@ class Schedule:
         return float(np.interp(steps, list(rate.points), list(rate.points.values())))
 
 
-def require_rate(name: str, rate: Any, positive: bool = True) -> None:
+def require_rate(name: str, rate: Any, positive: bool = True, most: float = math.inf) -> None:
     """A schedule may pass through 0 even where a constant may not be 0."""
     for value in rate.points.values() if isinstance(rate, Schedule) else [rate]:
-        require_number(name, value, 0)
+        require_number(name, value, 0, most)
     if positive and not isinstance(rate, Schedule):
         require_number(name, rate, above=0)

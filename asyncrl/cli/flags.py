@@ -12,7 +12,7 @@ Switch = Annotated[bool | None, Parameter(negative=None)]  # has a --no- form to
 
 @dataclass(frozen=True, kw_only=True)
 class RunFlags:
-    algo: Literal["ppo", "impala"] | None = None
+    algo: Literal["ppo", "impala", "dqn", "sac"] | None = None
     "The algorithm. By default, PPO."
     steps: int | None = None
     "Stop after training on this many steps, those before a resume included."
@@ -66,6 +66,40 @@ class AlgorithmFlags:
     "PPO's passes over each batch."
     minibatch_size: int | None = None
     "PPO's steps per gradient."
+    replay_ratio: float | None = None
+    "DQN's and SAC's updates per step."
+    buffer_size: int | None = None
+    "The steps that their replay buffer holds."
+    warmup_steps: int | None = None
+    "The steps that it takes in before the first update."
+    n_step: int | None = None
+    "The steps whose rewards a transition sums."
+    samples_per_push: int | None = None
+    "Steps of one env that are sent to the buffer together."
+    sync_interval: int | None = None
+    "Updates between the weights that actors get."
+    prioritized: Switch = None
+    "Replay steps in proportion to their errors."
+    priority_exponent: float | None = None
+    "The power of an error that is its priority."
+    importance_exponent: str | None = None
+    "How much of prioritised replay's bias is undone, as a number or a schedule."
+    epsilon: str | None = None
+    "DQN's chance of a random action, as a number or a schedule."
+    epsilon_spread: float | None = None
+    "Give DQN's envs different epsilons, down to epsilon ** (1 + this)."
+    target_interval: int | None = None
+    "DQN's updates between copies to its target network."
+    double: Switch = None
+    "Double Q-learning."
+    dueling: Switch = None
+    "A dueling network for DQN."
+    tau: float | None = None
+    "How far SAC's target critics move at each update."
+    initial_temperature: float | None = None
+    "SAC's first weight of entropy."
+    target_entropy: float | None = None
+    "The entropy that SAC tunes its temperature for."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +130,8 @@ class LimitFlags:
     "Seconds that one call of an env may block."
     cpus: int | None = None
     "How many CPUs to plan for."
+    serial_builds: Switch = None
+    "Build envs one at a time."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import NoReturn, Self
 
 import anyio
@@ -22,10 +23,11 @@ from asyncrl.envs.adapters import Options
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.registry import export_registry
 from asyncrl.envs.source import EnvSource
+from asyncrl.envs.turns import Turns
 from asyncrl.errors import ProcessError, UsageError
 from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.learner import Learner
-from asyncrl.models.checkpoint import ACTING, Checkpoint
+from asyncrl.models.checkpoint import ACTING, REPLAY, Checkpoint
 from asyncrl.models.policy import Policy
 from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import History, Ledger
@@ -72,6 +74,8 @@ class Fleet:
             stack.callback(self._roster.close)
             folder = _private_folder()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            if limits.serial_builds:
+                self.source = replace(self.source, turns=Turns(folder))
             self.learner = await stack.enter_async_context(
                 Process.launch("the learner process", folder, patience=0, variables=KEEP_ALL_MEMORY)
             )
@@ -127,6 +131,8 @@ class Fleet:
         if (start := self._last_checkpoint) is not None:
             steps, updates = (start.about.get(name, 0) for name in ("trained_steps", "updates"))
             await self.learner.call(Learner.resume, start.tensors, start.version, steps, updates)
+            if start.folder is not None and (stamp := start.about.get("replay")):
+                await self.learner.call(Learner.load_replay, start.folder / REPLAY, str(stamp))
             self.ledger.resume(History(**start.about.get("history", {})), steps)
             await self.note_learner()
         address, device = await self.learner.call(Learner.describe)
@@ -225,10 +231,20 @@ class Fleet:
             "env_id": self.source.id,
             **describe_algorithm(self.settings.algorithm),
             **checkpoint.about,
+            "replay": self._stamp(checkpoint.about["trained_steps"]),
             "history": asdict(self.ledger.history()),
         }
         self._last_checkpoint = replace(checkpoint, about=about, name="the checkpoint")
         return self._last_checkpoint
+
+    async def save_replay(self, folder: Path) -> None:
+        """Write the replay buffer, if there is one. Call this between runs."""
+        stamp = self._stamp(self.ledger.trained_steps)
+        await self.learner.call(Learner.save_replay, folder / REPLAY, stamp)
+
+    def _stamp(self, trained_steps: int) -> str:
+        """What ties a replay buffer to the checkpoints of the same moment."""
+        return f"{self.run_id}:{trained_steps}"
 
     def snapshot(self) -> tuple[Policy, int]:
         """The newest policy that has arrived here, and its version."""
@@ -249,7 +265,7 @@ class Fleet:
         settings = self.settings
         source, pool = other or (self.source, self._roster.pool)
         job = EvaluationJob(
-            source,
+            replace(source, turns=self.source.turns),
             *snapshot,
             episodes=episodes,
             # Above the seeds that training envs start from.

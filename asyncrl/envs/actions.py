@@ -39,6 +39,7 @@ class Part(Leaf):
             self.low, self.high = (b.astype(np.float64).ravel() for b in (space.low, space.high))
             bounded = self.high / 2 - self.low / 2 < WIDEST_RANGE / 2
             start, end = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
+            self.is_bounded = bool(bounded.all())
             self.scale = (end - start) / 2
             self.centre = np.clip((end + start) / 2, self.low, self.high)
 
@@ -77,6 +78,8 @@ class Actions:
                 self._spans[path] = slice(self.logits, sum(sizes))
                 self.logits = sum(sizes)
         self.indices = len(sizes)
+        self.parameters = self.logits + 2 * self.reals  # of a distribution over them
+        self.are_bounded_reals = not sizes and all(part.is_bounded for part in self.parts)
         self.choices: list[Choices] = []
         logit = column = 0
         for size, run in groupby(sizes):

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from asyncrl.envs.masks import with_masks_in_info
 from asyncrl.envs.pool import Lease, Pool
 from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.teams import TeamEnv
+from asyncrl.envs.turns import Turns
 from asyncrl.envs.vectors import VectorEnvs
 from asyncrl.errors import AsyncRLError, EnvError, PolicyError, SettingsError
 from asyncrl.tasks import CLEANUP_SECONDS, finish_undisturbed
@@ -39,6 +40,7 @@ class EnvSource:
     takes_options: bool  # at every reset
     reward_threshold: float | None
     reward_limit: float = math.inf  # that the learner clips rewards to
+    turns: Turns | None = None  # if its envs are built one at a time
 
     def batch_shape(self, rows: int) -> tuple[int, ...]:
         """The leading axes of the actions that `rows` opened envs take: none for one async env."""
@@ -58,7 +60,8 @@ class EnvSource:
                 envs = []
                 for index in range(self.builds(len(rows))):
                     factory = partial(self.factory, *(leases[index] if leases else ()))
-                    env = await build(factory, stack, must_close=bool(leases))
+                    async with self.turns.take() if self.turns else nullcontext():
+                        env = await build(factory, stack, must_close=bool(leases))
                     envs.append(with_masks_in_info(env) if self.has_mask_method else env)
                 if self.is_team:
                     yield TeamEnv(envs[0], board, rows[0], options)

@@ -6,11 +6,14 @@ import math
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing
+from pathlib import Path
 from typing import Self
 
+from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.arrays import Array
-from asyncrl.errors import LearnerError
 from asyncrl.learning.config import LearnerConfig
+from asyncrl.learning.replay import Replay
+from asyncrl.learning.replay_file import read_replay, write_replay
 from asyncrl.models.checkpoint import Checkpoint, acting_weights
 from asyncrl.reporting.stats import LearnerReport
 from asyncrl.tasks import task_group
@@ -29,10 +32,13 @@ TURNS_PER_UPDATE = 6
 
 class Learner:
     def __init__(self, config: LearnerConfig, socket: Socket) -> None:
-        from asyncrl.learning.trainee import Trainee  # imports torch, which only this process needs
+        # These import torch, which only this process needs.
+        from asyncrl.learning.replayer import Replayer
+        from asyncrl.learning.trainee import Trainee
 
         self._config = config
-        self._trainee = Trainee(config)
+        self._trainee = (Replayer if isinstance(config.algorithm, OffPolicy) else Trainee)(config)
+        self._replay: Replay | None = getattr(self._trainee, "replay", None)
         self._socket = socket
         self._queue = SegmentQueue()
         self._hub = Hub(socket.send, self._queue.put)
@@ -40,7 +46,7 @@ class Learner:
         self._changed = asyncio.Event()
         self._limit = 0.0  # it updates while it has trained on fewer steps
         self._version = -1
-        self._trained_steps = self._dropped_steps = self._updates = 0
+        self._unpublished = 0  # batches
         self._policy_lag = self._update_seconds = 0.0
         self._publish()
 
@@ -63,8 +69,8 @@ class Learner:
 
     async def train(self, steps: int | None) -> None:
         """Update until `steps` more are trained on, or until `stop` or cancellation."""
-        self._limit = self._trained_steps + (steps or math.inf)
-        while self._trained_steps < self._limit:
+        self._limit = self._trainee.trained_steps + (steps or math.inf)
+        while self._trainee.trained_steps < self._limit:
             if self._queue.steps >= self._plan.batch_size:
                 self._update()
                 self._exchange()
@@ -76,14 +82,17 @@ class Learner:
 
     async def stop(self) -> None:
         self._limit = 0
+        if self._unpublished:
+            self._publish()
+            self._exchange()
         self._changed.set()
 
     async def report(self) -> LearnerReport:
         return LearnerReport(
-            trained_steps=self._trained_steps,
+            trained_steps=self._trainee.trained_steps,
             pending_steps=self._queue.steps,
-            dropped_steps=self._dropped_steps,
-            updates=self._updates,
+            dropped_steps=self._trainee.dropped_steps,
+            updates=self._trainee.updates,
             version=self._version,
             policy_lag=self._policy_lag,
             update_seconds=self._update_seconds,
@@ -92,7 +101,7 @@ class Learner:
 
     async def checkpoint(self) -> bytes:
         config, tensors = self._config, self._trainee.tensors
-        about = {"trained_steps": self._trained_steps, "updates": self._updates}
+        about = {"trained_steps": self._trainee.trained_steps, "updates": self._trainee.updates}
         return Checkpoint(config.spaces, config.model, tensors, self._version, about).to_bytes()
 
     async def restore(self, tensors: Mapping[str, Array]) -> None:
@@ -105,8 +114,17 @@ class Learner:
         self, tensors: Mapping[str, Array], version: int, trained_steps: int, updates: int
     ) -> None:
         """Go on from a checkpoint. Call this before any actor connects."""
-        self._version, self._trained_steps, self._updates = version - 1, trained_steps, updates
+        self._version = version - 1
+        self._trainee.trained_steps, self._trainee.updates = trained_steps, updates
         await self.restore(tensors)
+
+    async def save_replay(self, path: Path, stamp: str) -> None:
+        if self._replay is not None:
+            write_replay(self._replay, path, stamp)
+
+    async def load_replay(self, path: Path, stamp: str) -> None:
+        if self._replay is not None:
+            read_replay(self._replay, path, stamp)
 
     def _exchange(self) -> None:
         self._socket.drain(self._receive)
@@ -123,17 +141,13 @@ class Learner:
     def _update(self) -> None:
         started = time.perf_counter()
         segments = self._queue.take(self._plan.batch_size)
-        try:
-            self._trainee.update(segments, self._trained_steps)
-        except LearnerError:
-            self._dropped_steps += len(segments)
-            raise
-        self._trained_steps += len(segments)
-        self._updates += 1
+        self._trainee.update(segments)
         self._policy_lag = self._version - float(segments.version.mean())
-        self._publish()
+        self._unpublished += 1
+        if self._unpublished >= self._plan.publish_every or self._config.lockstep:
+            self._publish()
         self._update_seconds += time.perf_counter() - started
 
     def _publish(self) -> None:
-        self._version += 1
+        self._version, self._unpublished = self._version + 1, 0
         self._hub.publish(PolicyState(acting_weights(self._trainee.tensors), self._version))

@@ -1,6 +1,6 @@
 """An algorithm and its network on a device: arrays in, arrays out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -15,8 +15,12 @@ from asyncrl.wire.segments import Segments
 OPTIMIZER = "optimizer."
 PARAMETERS_PER_THREAD = 100_000  # with fewer, a second thread costs more than it saves
 
+Metrics = Mapping[str, torch.Tensor | float]
+
 
 class Trainee:
+    """Learns from each batch of steps once."""
+
     def __init__(self, config: LearnerConfig) -> None:
         torch.manual_seed(config.seed)
         self._algorithm = config.algorithm
@@ -28,25 +32,16 @@ class Trainee:
         self._live = self._network.state_dict()  # these alias the network's own tensors
         self.tensors = self._snapshot()  # as of the last good update
         self.metrics: dict[str, float] = {}
+        self.trained_steps = self.dropped_steps = self.updates = 0
 
-    def update(self, segments: Segments, trained_steps: int) -> None:
-        """Learn from the segments. If that fails, the network is as it was before."""
-        name = type(self._algorithm).__name__
+    def update(self, segments: Segments) -> None:
         try:
-            metrics = self._algorithm.update(self._network, self._to_batch(segments, trained_steps))
-            metrics = {key: torch.as_tensor(value).item() for key, value in metrics.items()}
-        except Exception as error:
-            self.load(self.tensors)
-            raise LearnerError(f"{name} raised {type(error).__name__}: {error}") from error
-        tensors = self._snapshot()
-        if not all(every(np.isfinite(tensor)) for tensor in tensors.values()):
-            self.load(self.tensors)
-            raise LearnerError(
-                f"an update of {name} made the weights non-finite, and was undone; "
-                "lower learning_rate, or look for huge observations or rewards"
-            )
-        self.tensors = tensors
-        self.metrics = {key: float(value) for key, value in metrics.items()}
+            self._attempt(lambda: self._algorithm.update(self._network, self._to_batch(segments)))
+        except LearnerError:
+            self.dropped_steps += len(segments)
+            raise
+        self.trained_steps += len(segments)
+        self.updates += 1
 
     def load(self, tensors: Mapping[str, Array]) -> None:
         """Take these tensors. A critic that they lack stays as it is.
@@ -66,17 +61,35 @@ class Trainee:
                 self._live[name].copy_(torch.tensor(array))
         self.tensors = self._snapshot()
 
+    def _attempt(self, learn: Callable[[], Metrics]) -> None:
+        """If learning fails, the network is as it was before."""
+        name = type(self._algorithm).__name__
+        try:
+            metrics = {key: torch.as_tensor(value).item() for key, value in learn().items()}
+        except Exception as error:
+            self.load(self.tensors)
+            raise LearnerError(f"{name} raised {type(error).__name__}: {error}") from error
+        tensors = self._snapshot()
+        if not all(every(np.isfinite(tensor)) for tensor in tensors.values()):
+            self.load(self.tensors)
+            raise LearnerError(
+                f"an update of {name} made the weights non-finite, and was undone; "
+                "lower learning_rate, or look for huge observations or rewards"
+            )
+        self.tensors = tensors
+        self.metrics = {key: float(value) for key, value in metrics.items()}
+
     def _snapshot(self) -> dict[str, Array]:
         return {
             name: tensor.to("cpu", copy=True).contiguous().numpy()
             for name, tensor in self._live.items()
         }
 
-    def _to_batch(self, segments: Segments, trained_steps: int) -> Batch:
-        def tensor(array: Array) -> torch.Tensor:
-            return torch.from_numpy(array).to(self.device)
+    def _tensor(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
 
-        last = segments.length.cumsum() - 1
+    def _to_batch(self, segments: Segments) -> Batch:
+        tensor, last = self._tensor, segments.length.cumsum() - 1
         first = np.roll(segments.terminated, 1)
         first[last + 1 - segments.length] = True
         return Batch(
@@ -89,7 +102,7 @@ class Trainee:
             last=tensor(last),
             next_observation=tensor(segments.next_observation),
             longest=int(segments.length.max()),
-            trained_steps=trained_steps,
+            trained_steps=self.trained_steps,
         )
 
 

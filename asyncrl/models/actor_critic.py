@@ -15,8 +15,6 @@ from asyncrl.models.moments import PeakScaler
 from asyncrl.models.network import PolicyNetwork
 from asyncrl.models.optimizer import Adam
 
-LARGE_NETWORK = 500_000  # parameters
-
 
 class Scores(NamedTuple):
     log_prob: Tensor  # [n], of the recorded actions
@@ -32,10 +30,9 @@ class ActorCritic(nn.Module):
         self.policy = PolicyNetwork(spaces, model).to(device)
         self.critic = Critic(self.policy, model).to(device)
         self.advantage_scaler = PeakScaler().to(device)
-        self.optimizer = Adam(self.policy, self.critic)
+        self.optimizer = Adam(self.policy.parameters(), self.critic.parameters())
         self._layout = self.policy.layout
         self._prepared: tuple[Batch | None, Tensors] = None, {}  # the inputs of the last observed
-        self._is_large = sum(map(torch.numel, self.policy.parameters())) > LARGE_NETWORK
         # Rows per pass where no gradient is kept: what a CPU's cache or a GPU's memory holds well.
         self._chunk = max(min(1024, (1 << 21) // self._layout.bytes), 16)
         self._chunk *= 1 if device.type == "cpu" else 32
@@ -108,7 +105,7 @@ class ActorCritic(nn.Module):
     ) -> None:
         """One step of Adam. A rate left as None gets the usual one for a network of this size."""
         if learning_rate is None:
-            learning_rate = 2.5e-4 if self._is_large else 1e-3
+            learning_rate = 2.5e-4 if self.policy.is_large else 1e-3
         if critic_learning_rate is None:  # a critic that lags makes a good policy collapse
-            critic_learning_rate = learning_rate * (1 if self._is_large else 4)
+            critic_learning_rate = learning_rate * (1 if self.policy.is_large else 4)
         self.optimizer.step(loss, (learning_rate, critic_learning_rate), max_grad_norm)

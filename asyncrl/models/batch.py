@@ -26,3 +26,29 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.reward)
+
+
+@dataclass(frozen=True)
+class ReplayBatch:
+    """n transitions from the replay buffer, on the learner's device."""
+
+    observation: dict[str, Tensor]  # normalised, for the network to read
+    action: Tensor  # [n, ...], as sampled
+    reward: Tensor  # [n], discounted and summed over each transition's steps
+    discount: Tensor  # [n], of the next observation's value; 0 after a termination
+    next_observation: dict[str, Tensor]
+    trained_steps: int  # taken into the buffer, over the run's life
+    updates: int  # before this one
+    next_mask: Tensor | None = None  # [n, logits], of the actions that are allowed then
+    weight: Tensor | None = None  # [n], which undoes the bias of prioritised sampling
+    error: Tensor | None = None  # [n], from which the priorities are renewed
+
+    def squared_error(self, values: Tensor, targets: Tensor) -> Tensor:
+        """The loss of one or more estimates per row, [k, n]. Their errors become the priorities."""
+        from torch.nn.functional import mse_loss
+
+        if self.weight is None or self.error is None:
+            return mse_loss(values, targets.expand_as(values))
+        errors = values - targets
+        self.error.copy_(errors.detach().abs().view(-1, len(self.error)).mean(0))
+        return (self.weight * errors.square()).mean()

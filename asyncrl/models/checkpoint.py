@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,12 +17,14 @@ from asyncrl.envs.layout import STATE
 from asyncrl.envs.spaces import Spaces, describe, rebuild
 from asyncrl.errors import CheckpointError, SettingsError
 from asyncrl.files import PathLike, write_atomically
-from asyncrl.models.config import CUSTOM, Model, as_model
+from asyncrl.models.config import CUSTOM, Head, Model, as_model
 from asyncrl.models.policy import Policy
 
 FORMAT_VERSION = 1
 LATEST = "latest.safetensors"  # in a run folder
+REPLAY = "replay.npz"  # beside the checkpoint that it belongs to
 ACTING = "policy."
+_LEARNED_BY = {"distribution": "PPO or IMPALA", "values": "DQN", "squashed": "SAC"}
 
 Place = PathLike | IO[bytes]  # a file, a run folder or a binary stream
 
@@ -35,6 +37,7 @@ class Checkpoint:
     version: int  # of the policy
     about: Mapping[str, Any]  # the env's id, the algorithm and the counters
     name: str = field(default="the data", compare=False)  # where it was read from
+    folder: Path | None = field(default=None, compare=False)  # where its replay buffer may be
 
     @property
     def policy(self) -> Policy:
@@ -49,7 +52,7 @@ class Checkpoint:
             if layout.initial_state is not None:
                 fields[STATE] = layout.initial_state[None]
             parameters, _ = policy.forward(fields)
-            if parameters.shape != (1, layout.actions.logits + 2 * layout.actions.reals):
+            if parameters.shape != (1, layout.actions.parameters):
                 raise ValueError("its weights don't fit its action space")
         return policy
 
@@ -115,9 +118,10 @@ class Checkpoint:
             return cls.from_bytes(data, model, "the stream")
         file = _file_at(place)
         try:
-            return cls.from_bytes(file.read_bytes(), model, str(file))
+            checkpoint = cls.from_bytes(file.read_bytes(), model, str(file))
         except OSError as error:
             raise CheckpointError(f"can't read the checkpoint {file}: {error.strerror}") from error
+        return replace(checkpoint, folder=file.parent.absolute())
 
     def write(self, place: Place) -> None:
         data = self.to_bytes()
@@ -140,12 +144,19 @@ class Checkpoint:
             return bool(theirs != self.about.get("run_id"))
         return False
 
+    def require_head(self, head: Head) -> None:
+        if self.model.head != head:
+            raise SettingsError(
+                f"{self.name} holds a policy for {_LEARNED_BY[self.model.head]}, "
+                f"which {_LEARNED_BY[head]} can't use"
+            )
+
     def require_for(self, spaces: Spaces, model: Model | None) -> None:
         if self.spaces != spaces:
             raise SettingsError(f"{self.name} is for {self.spaces}, not {spaces}")
         if model is None or (self.model.is_custom and model == Model(encoder=model.encoder)):
             return  # a module alone leaves the rest of the model to the checkpoint
-        held, wanted = self.model.describe(), model.describe()
+        held, wanted = self.model.describe(), replace(model, head=self.model.head).describe()
         if differences := [f"{k}={held[k]!r}" for k in held if held[k] != wanted[k]]:
             raise SettingsError(f"{self.name} holds a different model: {', '.join(differences)}")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -21,19 +21,25 @@ if TYPE_CHECKING:
 CLIP = 10.0  # normalised observations stay within this many standard deviations
 CUSTOM = "custom"  # stands for the user's module where a model is described
 
+# What a policy's outputs are: logits and means, with learned log standard deviations; the values of
+# a choice's actions; or the means and log standard deviations of reals that tanh then squashes.
+Head = Literal["distribution", "values", "squashed"]
+_USUAL_HIDDEN = {"distribution": (64, 64), "values": (128, 128), "squashed": (256, 256)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
     """How to build a network for an env's spaces. docs/models.md describes each field."""
 
     hidden: Sequence[int] | None = None
-    activation: Literal["tanh", "relu"] = "tanh"
+    activation: Literal["tanh", "relu"] | None = None
     encoder: Literal["auto", "mlp", "cnn"] | nn.Module = "auto"
     memory: Literal["gru", "lstm"] | None = None
     memory_size: int = 64
     critic: Literal["auto", "separate", "shared", "central"] = "auto"
     max_items: int = 32
     normalize: bool = True
+    head: Head = field(default="distribution", repr=False)  # the algorithm sets it
 
     def __post_init__(self) -> None:
         if self.hidden is not None:
@@ -42,7 +48,8 @@ class Model:
             for size in self.hidden:
                 require_int("each size in hidden", size)
             object.__setattr__(self, "hidden", tuple(map(int, self.hidden)))
-        require_one_of("activation", self.activation, ("tanh", "relu"))
+        require_one_of("activation", self.activation, (None, "tanh", "relu"))
+        require_one_of("head", self.head, tuple(_USUAL_HIDDEN))
         if not is_module(self.encoder):
             require_one_of("encoder, unless it is a torch module,", self.encoder, _ENCODERS)
         require_one_of("memory", self.memory, (None, "gru", "lstm"))
@@ -55,6 +62,15 @@ class Model:
     @property
     def is_custom(self) -> bool:
         return not isinstance(self.encoder, str)
+
+    @property
+    def usual_hidden(self) -> Sequence[int]:
+        return _USUAL_HIDDEN[self.head]
+
+    @property
+    def nonlinearity(self) -> str:
+        """Values grow without bound, which suits ReLU; a policy gradient is steadier with tanh."""
+        return self.activation or ("tanh" if self.head == "distribution" else "relu")
 
     def describe(self) -> dict[str, Any]:
         """The fields, as JSON holds them."""

@@ -10,7 +10,7 @@ from asyncrl.models.encoders import Encoder, encoder_for
 from asyncrl.models.inputs import Inputs, Tensors
 from asyncrl.models.mlp import MLP
 from asyncrl.models.moments import Moments
-from asyncrl.models.network import USUAL_HIDDEN, PolicyNetwork
+from asyncrl.models.network import PolicyNetwork
 
 
 class Critic(nn.Module):
@@ -35,9 +35,9 @@ class Critic(nn.Module):
             built_in = replace(model, encoder="auto") if model.is_custom else model
             self.inputs = Inputs(layout.central, built_in)
             self.central = Encoder(layout.central, built_in, indices=False)
-            size, hidden = size + self.central.size, hidden or USUAL_HIDDEN
+            size, hidden = size + self.central.size, hidden or model.usual_hidden
         indices = policy.gives_indices and self.central is None
-        self.mlp = MLP([size, *hidden, 1], model.activation, 0.0, indices)
+        self.mlp = MLP([size, *hidden, 1], model.nonlinearity, 0.0, indices)
         self.moments = Moments(1, memory=100)
 
     def forward(self, features: Tensor, inputs: Tensors, fields: Tensors) -> Tensor:

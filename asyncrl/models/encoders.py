@@ -140,7 +140,8 @@ class CustomEncoder(nn.Module):
         self.size = trial.shape[1]
 
     def forward(self, tensors: Tensors) -> Tensor:
-        features: Tensor = self.module(self._tree.nest(tensors))
+        copies = {name: x.clone() for name, x in tensors.items()}  # it may work in place
+        features: Tensor = self.module(self._tree.nest(copies))
         return features.float() if isinstance(features, Tensor) else features
 
 

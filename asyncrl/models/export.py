@@ -40,7 +40,9 @@ class _Greedy(nn.Module):
         modes = [
             logits[:, c.logits].reshape(-1, c.width, c.size).argmax(2) for c in actions.choices
         ]
-        samples = torch.cat([mode.double() for mode in (*modes, rest[:, : actions.reals])], 1)
+        means = rest[:, : actions.reals]
+        modes.append(means.tanh() if self.network.is_squashed else means)
+        samples = torch.cat([mode.double() for mode in modes], 1)
         chosen = [_fit(part, samples[:, part.columns]) for part in actions.parts]
         return (*chosen, parameters) if state is None else (*chosen, parameters, state)
 

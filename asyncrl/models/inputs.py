@@ -36,7 +36,7 @@ class Inputs(nn.Module):
         self._is_custom = model.is_custom
         self._lengths = {leaf.name: items.name for items in tree.sequences for leaf in items.leaves}
         self._images = {leaf.name for leaf in tree.arrays if model.sees_image(leaf)}
-        self.is_cheap_to_keep = not (self._images or model.is_custom)  # a module may change them
+        self.is_cheap_to_keep = not self._images
         self._counts = {items.name for items in tree.sequences}
         self._moments: dict[str, Moments] = {}
         self.moments = nn.ModuleDict()

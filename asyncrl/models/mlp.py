@@ -46,10 +46,12 @@ class MLP(nn.Module):
         self._tanh = activation == "tanh"
         self._activate_output = output_gain is None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
+        """If `frozen`, a gradient passes through the layers and leaves them alone."""
         activation = torch.tanh if self._tanh else torch.relu
         layers: list[Any] = list(self.layers._parameters.values())  # iterating it is much slower
-        if layers[0].requires_grad:
+        if self.training:
+            layers = [layer.detach() for layer in layers] if frozen else layers
             x = _Layers.apply(x, self._tanh, *layers)  # type: ignore[no-untyped-call]
         else:  # acting or exporting, where plain steps serve best
             for depth, layer in enumerate(layers):
@@ -79,14 +81,17 @@ class _Layers(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, of_layers = gradients[0], []
+        gradient = gradients[0]
+        of_layers: list[Tensor | None] = []
         for depth in reversed(range(len(ctx.layers))):
             x, layer = ctx.inputs[depth], ctx.layers[depth]
-            if x.is_floating_point():
+            if not ctx.needs_input_grad[2 + depth]:
+                of_layers.append(None)
+            elif x.is_floating_point():
                 of_layers.append(torch.mm(gradient, x.t()))
             else:
-                of_layers.append(torch.zeros_like(layer).index_add_(1, x, gradient))
-                of_layers[-1][:, -1] = gradient.sum(1)
+                of_layers.append(of_layer := torch.zeros_like(layer).index_add_(1, x, gradient))
+                of_layer[:, -1] = gradient.sum(1)
             if depth:
                 gradient, hidden = torch.mm(layer.t()[:-1], gradient), ctx.hidden[depth - 1]
                 if ctx.tanh:

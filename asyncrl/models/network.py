@@ -17,48 +17,58 @@ from asyncrl.models.encoders import encoder_for
 from asyncrl.models.inputs import Inputs, Tensors
 from asyncrl.models.memory import Memory
 from asyncrl.models.mlp import MLP
-from asyncrl.models.samplers import FORBIDDEN, LOG_SQRT_2PI
+from asyncrl.models.samplers import FORBIDDEN, LOG_SQRT_2PI, LOG_STD_RANGE
 
 INITIAL_LOG_STD = -0.5
-USUAL_HIDDEN = (64, 64)
+LARGE_NETWORK = 500_000  # parameters
 _NOTHING = torch.tensor(0.0)
 
 
 class PolicyNetwork(nn.Module):
     """Inputs, an encoder, perhaps memory, and an MLP. Its weights travel to the actors."""
 
+    epsilon: Tensor  # with a head of values
+    epsilon_spread: Tensor
+
     def __init__(self, spaces: Spaces, model: Model) -> None:
         super().__init__()
         self.layout = model.layout(spaces)
         tree, actions = self.layout.observation, self.layout.actions
         self.inputs = Inputs(tree, model)
-        self.encoder = encoder_for(tree, model, indices=not model.memory)
+        self.is_squashed = model.head == "squashed"  # then critics join actions to the features
+        self.encoder = encoder_for(tree, model, indices=not (model.memory or self.is_squashed))
         self.size = self.encoder.size  # of the features
         self.memory = None
         if model.memory:
             self.memory = Memory(model.memory, self.size, model.memory_size)
             self.size += model.memory_size
         self.has_body = bool(model.memory or list(self.encoder.parameters()))
-        usual = () if self.encoder.is_large else USUAL_HIDDEN
+        usual = () if self.encoder.is_large and not self.is_squashed else model.usual_hidden
         self.hidden = usual if model.hidden is None else model.hidden  # between features and heads
         self.gives_indices = self.encoder.gives_indices
         self.trunk = None
         if model.critic == "shared" and self.hidden and not self.has_body:  # nothing else to share
-            self.trunk = MLP([self.size, *self.hidden], model.activation, None, self.gives_indices)
+            self.trunk = MLP(
+                [self.size, *self.hidden], model.nonlinearity, None, self.gives_indices
+            )
             self.size, self.hidden, self.gives_indices = self.hidden[-1], (), False
-        outputs = actions.logits + actions.reals
+        outputs = actions.parameters if self.is_squashed else actions.logits + actions.reals
         self.actor = MLP(
-            [self.size, *self.hidden, outputs], model.activation, 0.01, self.gives_indices
+            [self.size, *self.hidden, outputs], model.nonlinearity, 0.01, self.gives_indices
         )
-        if actions.reals:
+        if actions.reals and not self.is_squashed:
             self.log_std = nn.Parameter(torch.full((actions.reals,), INITIAL_LOG_STD))
+        if model.head == "values":
+            self.register_buffer("epsilon", torch.ones(()))
+            self.register_buffer("epsilon_spread", torch.zeros(()))
+        self.is_large = sum(map(torch.numel, self.parameters())) > LARGE_NETWORK
 
     @classmethod
     def restored(cls, spaces: Spaces, model: Model, weights: Mapping[str, Array]) -> Self:
         with torch.device("meta"):  # so that no random number of the application's is drawn
             network = cls(spaces, model)
         network.load_state_dict({k: torch.tensor(v) for k, v in weights.items()}, assign=True)
-        return network.requires_grad_(False)
+        return network.requires_grad_(False).eval()
 
     def load(self, weights: Mapping[str, Array]) -> None:
         for name, tensor in self.state_dict().items():
@@ -73,6 +83,8 @@ class PolicyNetwork(nn.Module):
     def forward(self, fields: Tensors) -> tuple[Tensor, Tensor | None]:
         """One step of each row: its distribution's parameters, and its next recurrent state."""
         features, state = self.features(self.inputs.forward(fields), fields, None)
+        if self.is_squashed:
+            return torch.cat(self.gaussian(features)).t().contiguous(), state
         parameters = self.actor.forward(features).t()
         if self.layout.actions.reals:
             parameters = torch.cat([parameters, self.log_std.expand(parameters.shape[0], -1)], 1)
@@ -89,6 +101,11 @@ class PolicyNetwork(nn.Module):
             state = self.memory.step(x, fields[STATE])
             x = torch.cat([x, state[:, : self.memory.size]], 1)
         return x if self.trunk is None else self.trunk.forward(x).t(), state
+
+    def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """A squashed head's means and log standard deviations, each [reals, rows]."""
+        mean, log_std = self.actor.forward(features).chunk(2)
+        return mean, log_std.clamp(*LOG_STD_RANGE)
 
     def score(
         self, features: Tensor, fields: Tensors, samples: Tensor, entropy: bool

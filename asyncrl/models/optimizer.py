@@ -1,6 +1,6 @@
 """Adam over one flat vector."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,10 @@ class Adam(nn.Module):
     momentum: Tensor
     variance: Tensor
 
-    def __init__(self, *groups: nn.Module) -> None:
-        """Each module is a group, with a learning rate of its own."""
+    def __init__(self, *groups: Iterable[nn.Parameter]) -> None:
+        """Each group has a learning rate of its own."""
         super().__init__()
-        trained = [[p for p in group.parameters() if p.requires_grad] for group in groups]
+        trained = [[p for p in group if p.requires_grad] for group in groups]
         self._tensors = [parameter for group in trained for parameter in group]
         self._sizes = [sum(parameter.numel() for parameter in group) for group in trained]
         flat = torch.cat([parameter.detach().ravel() for parameter in self._tensors])
@@ -36,11 +36,14 @@ class Adam(nn.Module):
         )
         self._groups = list(zip(*vectors, self.steps, strict=True))
 
-    def step(self, loss: Tensor, learning_rates: Sequence[float], max_grad_norm: float) -> None:
+    def step(
+        self, loss: Tensor, learning_rates: Sequence[float], max_grad_norm: float | None = None
+    ) -> None:
         """Descend on `loss`, with the norm of the whole gradient clipped."""
         gradients = torch.autograd.grad(loss, self._tensors, materialize_grads=True)
         gradient = torch.cat([part.ravel() for part in gradients], out=self._gradient)
-        gradient /= (torch.linalg.vector_norm(gradient) / max_grad_norm).clamp_(min=1)
+        if max_grad_norm is not None:
+            gradient /= (torch.linalg.vector_norm(gradient) / max_grad_norm).clamp_(min=1)
         for group, learning_rate in zip(self._groups, learning_rates, strict=True):
             weights, part, momentum, variance, steps = group
             adam(

@@ -15,7 +15,7 @@ from asyncrl.envs.fields import Fields, Leaf
 from asyncrl.envs.spaces import Spaces
 from asyncrl.files import PathLike
 from asyncrl.models.config import CLIP, Model
-from asyncrl.models.samplers import Dice, Sampler
+from asyncrl.models.samplers import DICE, LOG_STD_RANGE, Dice, Sampler
 
 if TYPE_CHECKING:
     from asyncrl.models.network import PolicyNetwork
@@ -34,6 +34,7 @@ class Policy:
         self.observation_space = spaces.observation_space
         self.action_space = spaces.action_space
         self.model = model
+        self.head = model.head
         self.weights = weights
         self.layout = model.layout(spaces)
         tree = self.layout.observation
@@ -73,12 +74,11 @@ class Policy:
         parameters, state = self.forward(fields)
         if sampler not in self._dice:
             self._dice.clear()
-            self._dice[sampler] = Dice(actions, sampler, seed=None)
+            self._dice[sampler] = DICE[self.head](actions, sampler, seed=None)
         dice = self._dice[sampler]
-        if MASK in fields:
-            dice.mask(parameters, fields[MASK])
-        samples, _ = dice.roll(parameters, np.full((len(parameters), 1), not deterministic))
-        chosen = actions.from_samples(samples)
+        dice.steer(self.weights, None)
+        explore = np.full((len(parameters), 1), not deterministic)
+        *_, chosen = dice.decide(parameters, fields.get(MASK), explore)
         if single:
             return chosen[0], None if state is None else state[0]
         return actions.batched(chosen), state
@@ -105,11 +105,15 @@ class Policy:
         else:
             x = self._features(0, leaves[0], fields[leaves[0].name]).dot(weight)
         x += bias
+        is_tanh = self.model.nonlinearity == "tanh"
         for weight, bias in rest:
-            x = np.tanh(x, out=x) if self.model.activation == "tanh" else np.maximum(x, 0, out=x)
+            x = np.tanh(x, out=x) if is_tanh else np.maximum(x, 0, out=x)
             x = x.dot(weight)
             x += bias
-        if self.layout.actions.reals:
+        if self.head == "squashed":
+            log_std = x[:, self.layout.actions.reals :]
+            log_std.clip(*LOG_STD_RANGE, out=log_std)
+        elif self.layout.actions.reals:
             x = np.concatenate([x, self.weights["log_std"][None].repeat(len(x), 0)], axis=1)
         return x, None
 

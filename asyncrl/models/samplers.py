@@ -1,18 +1,22 @@
 """From a distribution's parameters to samples."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from asyncrl.arrays import Array
+from asyncrl.arrays import Array, every
 from asyncrl.envs.actions import Actions
-from asyncrl.errors import require_number, require_one_of
+from asyncrl.errors import PolicyError, require_number, require_one_of
+from asyncrl.models.config import Head
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 # The logit of a masked action. It swallows any noise and any log(n) that is added to it, so a
 # choice with nothing allowed takes its first value, with a log-probability of exactly 0.
 FORBIDDEN = -1e30
+LOG_STD_RANGE = (-10.0, 2.0)  # of a squashed head
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # the fractions of its multiples are spread evenly
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,13 +37,23 @@ class Dice:
     """Draws samples. Parameters are logits, then means, then log standard deviations."""
 
     def __init__(self, actions: Actions, sampler: Sampler, seed: int | None) -> None:
-        self.size = actions.logits + 2 * actions.reals  # parameters per row
         self._actions = actions
         self._sampler = sampler
         self._rng = np.random.default_rng(seed)
 
-    def mask(self, parameters: Array, allowed: Array) -> None:
-        parameters[:, : self._actions.logits][~allowed] = FORBIDDEN
+    def steer(self, weights: Mapping[str, Array], streams: Array | None) -> None:
+        """Take what the next rolls need from a policy's weights, and from which envs they serve."""
+
+    def decide(
+        self, parameters: Array, allowed: Array | None, explore: Array | None
+    ) -> tuple[Array, Array, Array]:
+        """Mask the parameters in place, and `roll`. Also returns the samples as actions."""
+        if allowed is not None:
+            parameters[:, : self._actions.logits][~allowed] = FORBIDDEN
+        samples, log_probs = self.roll(parameters, explore)
+        if not every(np.isfinite(log_probs)):
+            raise PolicyError("the policy returned parameters that are not finite")
+        return samples, log_probs, self._actions.from_samples(samples)
 
     def roll(self, parameters: Array, explore: Array | None) -> tuple[Array, Array]:
         """Samples and their log-probabilities. Rows where `explore` ([n, 1]) is 0 get the mode."""
@@ -88,3 +102,46 @@ class Dice:
         samples = mean + spread * self._rng.standard_normal(mean.shape, np.float32)
         noise = (samples - mean) / std  # after rounding, as the learner will find it
         return samples, (-0.5 * noise * noise - log_std - LOG_SQRT_2PI).sum(1)
+
+
+class SquashedDice(Dice):
+    """Passes its Gaussian samples through tanh."""
+
+    def _draw(self, parameters: Array, explore: Array | None) -> tuple[Array, Array]:
+        unbounded, log_probs = super()._draw(parameters, explore)
+        if self._sampler.noise:
+            log_slopes = 2 * (math.log(2) - unbounded - np.logaddexp(0, -2 * unbounded))
+            log_probs -= log_slopes.sum(1)
+        return np.tanh(unbounded), log_probs
+
+
+class GreedyDice(Dice):
+    """Takes the action of the highest value, or with a chance of epsilon, any allowed one."""
+
+    _epsilon: Array | float = 0.0
+
+    def steer(self, weights: Mapping[str, Array], streams: Array | None) -> None:
+        if self._sampler.argmax or self._sampler.epsilon:
+            self._epsilon = self._sampler.epsilon
+            return
+        self._epsilon, spread = float(weights["epsilon"]), float(weights["epsilon_spread"])
+        if spread and streams is not None:
+            self._epsilon = self._epsilon ** (1 + spread * (streams * GOLDEN_RATIO % 1))
+
+    def _choose(self, logits: Array, explore: Array | None) -> tuple[Array, Array]:
+        allowed, best, epsilon = logits > FORBIDDEN / 2, logits.argmax(1), self._epsilon
+        wanders = self._rng.random(len(best)) < epsilon
+        if explore is not None:
+            wanders &= explore[:, 0] > 0
+        chosen = best
+        if np.count_nonzero(wanders):
+            chosen = np.where(wanders, (allowed + self._rng.random(logits.shape)).argmax(1), best)
+        chances = epsilon / np.maximum(allowed.sum(1), 1) + (1 - epsilon) * (chosen == best)
+        return chosen, np.log(chances) + 0 * logits.max(1)  # which passes on a NaN
+
+
+DICE: dict[Head, type[Dice]] = {
+    "distribution": Dice,
+    "values": GreedyDice,
+    "squashed": SquashedDice,
+}

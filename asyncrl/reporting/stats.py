@@ -7,15 +7,22 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from asyncrl.reporting.metrics import Metrics
 
 RECENT_EPISODES = 100
 RATE_SECONDS = 2.0  # the window of `steps_per_second`
+ACTOR_RECORD = np.dtype(
+    [(name, np.int64) for name in ("id", "envs", "steps", "episodes")]
+    + [(name, np.float64) for name in ("total_return", "seconds")]
+)
 
 
 @dataclass(frozen=True)
 class CrewReport:
     actors: int = 0
+    actor_records: bytes = b""  # an ACTOR_RECORD each
     steps: int = 0
     pending_steps: int = 0
     dropped_steps: int = 0
@@ -72,6 +79,20 @@ class Stats:
         for group, values in (("train", self.metrics), ("user", self.user_metrics)):
             figures |= {f"{group}/{name}": value for name, value in values.items()}
         return {name: value for name, value in figures.items() if math.isfinite(value)}
+
+
+@dataclass(frozen=True)
+class ActorStats:
+    """One actor's figures since it started. docs/embedding.md defines each."""
+
+    id: int
+    process: int
+    envs: int
+    steps: int
+    episodes: int
+    mean_return: float | None
+    seconds: float
+    steps_per_second: float
 
 
 @dataclass(frozen=True)
@@ -154,7 +175,7 @@ class Ledger:
         self._crews[index] = report
 
     def note_learner(self, report: LearnerReport) -> None:
-        if report.updates > self._learner.updates and self._run_started is not None:
+        if report.trained_steps > self._learner.trained_steps and self._run_started is not None:
             now, progress = self._now(), self._progress
             progress.append((now, report.trained_steps))
             while len(progress) > 2 and progress[1][0] < now - RATE_SECONDS:
@@ -164,7 +185,9 @@ class Ledger:
     def write_off_crew(self, index: int) -> None:
         """Count what a dead actor process last held as lost."""
         self._crashed = True
-        self._crews[index] = replace(self._crews[index], actors=0, pending_steps=0)
+        self._crews[index] = replace(
+            self._crews[index], actors=0, actor_records=b"", pending_steps=0
+        )
 
     def write_off_learner(self) -> None:
         self._crashed = True
@@ -210,6 +233,18 @@ class Ledger:
             metrics=dict(learner.metrics),
             user_metrics=self.metrics.summary(),
         )
+
+    def actor_stats(self) -> list[ActorStats]:
+        everyone = []
+        for process, crew in enumerate(self._crews):
+            for record in np.frombuffer(crew.actor_records, ACTOR_RECORD).tolist():
+                identity, envs, steps, episodes, total_return, seconds = record
+                mean_return = total_return / episodes if episodes else None
+                rate = steps / seconds if seconds else 0.0
+                everyone.append(
+                    ActorStats(identity, process, envs, steps, episodes, mean_return, seconds, rate)
+                )
+        return everyone
 
     def _now(self) -> float:
         if self._run_started is None:

@@ -152,6 +152,7 @@ class AsyncPolicy:
         if not isinstance(policy, Policy):
             raise SettingsError("a checkpoint holds a different model from your own policy")
         checkpoint = await off_loop(Checkpoint.read, record, policy.model)
+        checkpoint.require_head(policy.head)
         checkpoint.require_for(policy.spaces, policy.model)
         await self.update(PolicyState(checkpoint.policy.weights, checkpoint.version))
 

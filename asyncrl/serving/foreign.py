@@ -9,7 +9,7 @@ from asyncrl.arrays import Array
 from asyncrl.envs.fields import Fields
 from asyncrl.envs.layout import STATE, Layout
 from asyncrl.envs.spaces import Spaces
-from asyncrl.models.config import Model
+from asyncrl.models.config import Head, Model
 
 
 @runtime_checkable
@@ -37,6 +37,8 @@ class BatchPolicy(Protocol):
 
 
 class Foreign:
+    head: Head = "distribution"
+
     def __init__(self, own: BatchPolicy) -> None:
         self._own = own
         self.weights = own.weights

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncrl.arrays import Array, every
+from asyncrl.arrays import Array
 from asyncrl.envs.actions import MASK
 from asyncrl.envs.fields import Fields
 from asyncrl.envs.layout import STATE
 from asyncrl.errors import PolicyError
 from asyncrl.models.policy import Policy
-from asyncrl.models.samplers import Dice, Sampler
+from asyncrl.models.samplers import DICE, Sampler
 from asyncrl.serving.foreign import Foreign
 from asyncrl.tasks import off_loop
 
@@ -37,14 +37,16 @@ class Runner:
         self.policy = policy
         self.version = 0
         self.inline_seconds = INLINE_SECONDS
-        self._dice = Dice(policy.layout.actions, sampler, seed)
+        self._dice = DICE[policy.head](policy.layout.actions, sampler, seed)
         # Recent durations, by the batch size's power of two. The least of a few is the estimate,
         # because the scheduler can stretch any one of them.
         self._durations: defaultdict[int, deque[float]] = defaultdict(
             lambda: deque([np.inf], maxlen=3)
         )
 
-    async def run(self, fields: Fields, rows: int, explore: Array | None = None) -> Rows:
+    async def run(
+        self, fields: Fields, rows: int, explore: Array | None = None, streams: Array | None = None
+    ) -> Rows:
         """Decide for each row. Those where `explore` ([rows, 1]) is 0 get the likeliest action."""
         policy, version = self.policy, self.version
         durations = self._durations[rows.bit_length()]
@@ -52,16 +54,12 @@ class Runner:
             parameters, state = _forward(policy, fields, durations)
         else:
             parameters, state = await off_loop(_forward, policy, fields, durations)
-        if parameters.shape != (expected := (rows, self._dice.size)):
+        if parameters.shape != (expected := (rows, policy.layout.actions.parameters)):
             raise PolicyError(f"the policy returned shape {parameters.shape}, not {expected}")
         if STATE in fields and (state is None or state.shape != fields[STATE].shape):
             raise PolicyError(f"the policy must return a state of shape {fields[STATE].shape}")
-        if MASK in fields:
-            self._dice.mask(parameters, fields[MASK])
-        samples, log_probs = self._dice.roll(parameters, explore)
-        if not every(np.isfinite(log_probs)):
-            raise PolicyError("the policy returned parameters that are not finite")
-        actions = policy.layout.actions.from_samples(samples)
+        self._dice.steer(policy.weights, streams)
+        samples, log_probs, actions = self._dice.decide(parameters, fields.get(MASK), explore)
         return Rows(parameters, samples, log_probs, actions, state, version)
 
 

@@ -19,8 +19,9 @@ TIMER_INTERVAL = 0.001
 
 def make_trainer(job: Job) -> asyncrl.Trainer:
     names = ("rollout_length", "batch_size", "minibatch_size", "epochs")
-    algorithm = asyncrl.PPO(**{n: getattr(job, n) for n in names if getattr(job, n) is not None})
-    model = asyncrl.Model(memory="lstm" if job.lstm else None)
+    sizes = {name: getattr(job, name) for name in names if getattr(job, name) is not None}
+    algorithm = getattr(asyncrl, job.algo.upper())(**sizes, **job.options)
+    model = asyncrl.Model(hidden=job.hidden, memory="lstm" if job.lstm else None)
     env = partial(SlowEnv if job.slow else make_env, job.env_id)
     options = {"processes": job.processes, "device": job.device, "seed": job.seed}
     if job.envs is not None:
@@ -37,7 +38,8 @@ async def save_snapshot(trainer: asyncrl.Trainer, recorder: Recorder) -> None:
 async def follow(trainer: asyncrl.Trainer, recorder: Recorder, training: asyncio.Task) -> None:
     while not training.done():
         await asyncio.sleep(POLL_INTERVAL)
-        if recorder.record(trainer.stats().trained_steps):
+        stats = trainer.stats()
+        if recorder.record(stats.trained_steps if recorder.job.algo == "ppo" else stats.updates):
             await save_snapshot(trainer, recorder)
         if recorder.should_stop:
             trainer.stop()
@@ -56,14 +58,15 @@ async def probe_loop(recorder: Recorder, training: asyncio.Task) -> None:
 async def train(recorder: Recorder) -> None:
     job = recorder.job
     async with make_trainer(job) as trainer, asyncio.TaskGroup() as tasks:
-        training = tasks.create_task(trainer.run(until_return=job.until_return))
+        training = tasks.create_task(trainer.run(steps=job.steps, until_return=job.until_return))
         tasks.create_task(follow(trainer, recorder, training))
         if job.probe_loop:
             tasks.create_task(probe_loop(recorder, training))
         stats = await training
         recorder.finish(stats.mean_return)
-        if stats.solved:
+        if stats.solved or job.steps:
             await save_snapshot(trainer, recorder)
+        if stats.solved:
             recorder.folder.solved_file.touch()
 
 

@@ -1,13 +1,15 @@
-"""Stable-Baselines3's PPO, whose default policy is a separate 64x64 tanh actor and critic."""
+"""Stable-Baselines3. Its PPO's default policy is a separate 64x64 tanh actor and critic."""
 
 import sys
+import time
 from collections import deque
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Dict
-from stable_baselines3 import PPO
+from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
@@ -17,12 +19,14 @@ from benchmarks.job import Job
 from benchmarks.mlp import Mlp
 from benchmarks.recorder import Recorder
 
+REPORT_INTERVAL = 0.025  # reporting at every step of one env would slow it
+
 
 class BatchVecEnv(VecEnv):
     """Faster than `DummyVecEnv`, which deep-copies every info, and slow envs wait together."""
 
     def __init__(self, job: Job) -> None:
-        self._envs = EnvBatch(job.env_id, job.envs, job.slow)
+        self._envs = EnvBatch(job.env_id, job.envs, job.slow, job.threaded)
         self._returns = np.zeros(job.envs)
         self.recent_returns: deque[float] = deque(maxlen=100)
         super().__init__(job.envs, self._envs.observation_space, self._envs.action_space)
@@ -60,28 +64,50 @@ class Follow(BaseCallback):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self._next_report = 0.0
+        self._goes_on = True
 
     def _on_rollout_start(self) -> None:
+        if (now := time.monotonic()) < self._next_report:
+            return
+        self._next_report, self._goes_on = now + REPORT_INTERVAL, not self._recorder.should_stop
         # Between an update and the next rollout, every step taken has been trained on.
-        if self._recorder.record(self.model.num_timesteps):
-            with self._recorder.snapshot(".npz") as path:
-                export(self.model).save(path)
+        model = self.model
+        if self._recorder.record(
+            model.num_timesteps if type(model) not in (DQN, SAC) else model._n_updates
+        ):
+            save_snapshot(model, self._recorder)
 
     def _on_step(self) -> bool:
-        return not self._recorder.should_stop
+        return self._goes_on
 
 
-def export(model: PPO) -> Mlp:
-    layers = (model.policy.mlp_extractor.policy_net, model.policy.action_net)
-    parameters = [p.numpy(force=True) for layer in layers for p in layer.parameters()]
+def save_snapshot(model: BaseAlgorithm, recorder: Recorder) -> None:
+    with recorder.snapshot(".npz") as path:
+        export(model).save(path)
+
+
+def export(model: BaseAlgorithm) -> Mlp:
+    def arrays(*layers: torch.nn.Module) -> list[np.ndarray]:
+        return [p.numpy(force=True) for layer in layers for p in layer.parameters()]
+
+    if isinstance(model, DQN):
+        return Mlp(arrays(model.q_net), relu=True)
+    if isinstance(model, SAC):
+        bound = float(model.action_space.high[0])
+        return Mlp(arrays(model.actor.latent_pi, model.actor.mu), relu=True, bound=bound)
+    parameters = arrays(model.policy.mlp_extractor.policy_net, model.policy.action_net)
     env = model.get_vec_normalize_env()
     if env is None:
         return Mlp(parameters)
     return Mlp(parameters, env.obs_rms.mean, np.sqrt(env.obs_rms.var + env.epsilon), env.clip_obs)
 
 
-def make_model(job: Job) -> PPO:
+def make_model(job: Job) -> BaseAlgorithm:
     env: VecEnv = BatchVecEnv(job)
+    if job.algo != "ppo":
+        replayer = {"dqn": DQN, "sac": SAC}[job.algo]
+        return replayer("MlpPolicy", env, seed=job.seed, device=job.device, **job.options)
     if job.normalize_observations:
         env = VecNormalize(env, norm_reward=False)
     options: dict[str, Any] = dict(job.options)
@@ -116,7 +142,9 @@ def main() -> None:
     torch.set_num_threads(recorder.job.threads)
     torch.distributions.Distribution.set_default_validate_args(False)
     model = make_model(recorder.job)
-    model.learn(recorder.job.anneal_steps or sys.maxsize, Follow(recorder))
+    model.learn(recorder.job.steps or recorder.job.anneal_steps or sys.maxsize, Follow(recorder))
+    if recorder.job.steps:
+        save_snapshot(model, recorder)
     returns = model.env.unwrapped.recent_returns
     recorder.finish(float(np.mean(returns)) if returns else None)
 

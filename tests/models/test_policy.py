@@ -79,7 +79,7 @@ def test_actors_and_the_learner_agree_on_log_probabilities(
 def test_actions_belong_to_their_space(space, scale):
     rng, actions = np.random.default_rng(0), Actions(space)
     dice = Dice(actions, Sampler(), seed=0)
-    parameters = rng.uniform(-scale, scale, (200, dice.size)).astype(np.float32)
+    parameters = rng.uniform(-scale, scale, (200, actions.parameters)).astype(np.float32)
     chosen = actions.from_samples(dice.roll(parameters, None)[0])
     for action in chosen:
         assert has_own_form(space, action)
@@ -139,7 +139,7 @@ def test_the_flat_optimiser_matches_torchs_adam_with_clipping():
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 2))
     theirs, x, rates = copy.deepcopy(ours), torch.randn(16, 4), (0.05, 0.01)
-    flat = Adam(*ours)
+    flat = Adam(*(layer.parameters() for layer in ours))
     groups = [{"params": m.parameters(), "lr": lr} for m, lr in zip(theirs, rates, strict=True)]
     reference = torch.optim.Adam(groups, eps=1e-5)
     for _ in range(20):

@@ -1,19 +1,20 @@
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
-from asyncrl import Sampler, SettingsError
+from asyncrl import PolicyError, Sampler, SettingsError
 from asyncrl.envs.actions import Actions
-from asyncrl.models.samplers import Dice
+from asyncrl.models.samplers import Dice, GreedyDice, SquashedDice
 
 ROWS = 50_000
 
 
-def roll(space, parameters, sampler, allowed=None, explore=None):
-    dice, rows = Dice(Actions(space), sampler, seed=0), np.tile(np.float32(parameters), (ROWS, 1))
-    if allowed is not None:
-        dice.mask(rows, np.tile(np.array(allowed, bool), (ROWS, 1)))
-    return dice.roll(rows, explore)
+def roll(space, parameters, sampler, allowed=None, explore=None, kind=Dice, steering=None):
+    dice, rows = kind(Actions(space), sampler, seed=0), np.tile(np.float32(parameters), (ROWS, 1))
+    dice.steer(*steering or ({}, None))
+    masks = None if allowed is None else np.tile(np.array(allowed, bool), (ROWS, 1))
+    return dice.decide(rows, masks, explore)[:2]
 
 
 @pytest.mark.parametrize(
@@ -57,3 +58,49 @@ def test_a_choice_with_nothing_allowed_takes_its_first_value_for_certain(sampler
 def test_an_impossible_sampler_is_refused(field):
     with pytest.raises(SettingsError, match=next(iter(field))):
         Sampler(**field)
+
+
+def greedily(sampler=Sampler(), spread=0, streams=None, values=(-3, -1e4, 7, 5), **options):
+    steering = {"epsilon": 0.4, "epsilon_spread": spread}, streams
+    return roll(Discrete(4), values, sampler, kind=GreedyDice, steering=steering, **options)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "allowed", "expected"),
+    [
+        (Sampler(), None, [0.1, 0.1, 0.7, 0.1]),
+        (Sampler(), [0, 1, 0, 1], [0, 0.2, 0, 0.8]),
+        (Sampler(argmax=True), None, [0, 0, 1, 0]),
+        (Sampler(epsilon=1), [1, 1, 1, 0], [1 / 3, 1 / 3, 1 / 3, 0]),
+    ],
+)
+def test_values_are_chosen_from_by_their_epsilon_or_the_samplers(sampler, allowed, expected):
+    samples, log_probs = greedily(sampler, allowed=allowed)
+    np.testing.assert_allclose(np.bincount(samples, minlength=4) / ROWS, expected, atol=0.01)
+    np.testing.assert_allclose(np.exp(log_probs), np.take(expected, samples), atol=1e-6)
+
+
+def test_deterministic_values_never_wander_and_a_nan_is_an_error():
+    assert set(greedily(explore=np.zeros((ROWS, 1)))[0]) == {2}
+    with pytest.raises(PolicyError, match="not finite"):
+        greedily(values=(0, np.nan, 0, 0))
+
+
+def test_a_spread_gives_each_env_an_epsilon_of_its_own_over_the_whole_range():
+    streams = np.arange(ROWS) % 50
+    samples, log_probs = greedily(spread=7, streams=streams, explore=np.zeros((ROWS, 1)))
+    epsilons = (1 - np.exp(log_probs[:50])) * 4 / 3
+    powers = np.sort(np.log(epsilons) / np.log(0.4))
+    np.testing.assert_allclose(powers, np.linspace(1, 8, 50), atol=0.3)
+    samples, _ = greedily(spread=7, streams=streams)
+    np.testing.assert_allclose((samples != 2).reshape(-1, 50).mean(0), epsilons * 0.75, atol=0.05)
+
+
+def test_squashed_samples_have_the_density_that_is_reported():
+    samples, log_probs = roll(Box(-9, 9, (1,)), [0.5, -0.3], Sampler(), kind=SquashedDice)
+    normal = torch.distributions.Normal(0.5, np.exp(-0.3))
+    squashed = torch.distributions.TransformedDistribution(
+        normal, torch.distributions.TanhTransform()
+    )
+    np.testing.assert_allclose(log_probs, squashed.log_prob(torch.tensor(samples[:, 0])), atol=0.01)
+    assert np.median(samples) == pytest.approx(np.tanh(0.5), abs=0.01)

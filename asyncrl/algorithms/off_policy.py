@@ -1,0 +1,96 @@
+"""What the algorithms that learn from a replay buffer have in common."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from asyncrl.algorithms.base import Plan
+from asyncrl.algorithms.processors import StepProcessor
+from asyncrl.algorithms.schedule import Schedule, require_rate
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import SettingsError, require_int, require_number, require_one_of
+from asyncrl.models.batch import ReplayBatch
+from asyncrl.models.config import Head, Model
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+# A round takes in new steps and makes the updates that they earn. The learner is deaf meanwhile.
+ROUND_UPDATES, ROUND_STEPS = 32, 4096
+LONGEST_PUSH = 32
+LONGEST_WINDOW = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicy(ABC):
+    """The settings of replay. docs/replay.md describes each."""
+
+    head: ClassVar[Head]
+
+    gamma: float = 0.99
+    n_step: int = 1
+    processor: StepProcessor | None = None
+    batch_size: int = 256
+    replay_ratio: float = 1.0
+    buffer_size: int | None = None
+    warmup_steps: int = 1000
+    samples_per_push: int | None = None
+    sync_interval: int = 32
+    prioritized: bool = False
+    priority_exponent: float = 0.6
+    importance_exponent: float | Schedule = 0.5
+
+    def __post_init__(self) -> None:
+        for name in ("n_step", "batch_size", "warmup_steps", "sync_interval"):
+            require_int(name, getattr(self, name))
+        for name in ("buffer_size", "samples_per_push"):
+            if getattr(self, name) is not None:
+                require_int(name, getattr(self, name))
+        for name in ("gamma", "priority_exponent"):
+            require_number(name, getattr(self, name), 0, 1)
+        require_number("n_step", self.n_step, 1, LONGEST_WINDOW)
+        require_number("replay_ratio", self.replay_ratio, above=0)
+        require_rate("importance_exponent", self.importance_exponent, positive=False, most=1)
+        require_one_of("prioritized", self.prioritized, (True, False))
+        if self.processor is not None and not callable(self.processor):
+            raise SettingsError(f"processor must be a function, not {self.processor!r:.80}")
+        if self.buffer_size is not None and self.warmup_steps > self.buffer_size:
+            raise SettingsError(
+                f"warmup_steps ({self.warmup_steps}) can't exceed buffer_size ({self.buffer_size})"
+            )
+
+    def plan(self, envs: int, model: Model) -> Plan:
+        """Credit keeps the actors within two rounds, which is what holds the replay ratio."""
+        between_syncs = self.sync_interval / self.replay_ratio  # in steps
+        rounds = math.ceil(max(self.sync_interval / ROUND_UPDATES, between_syncs / ROUND_STEPS))
+        rounds = min(rounds, math.ceil(between_syncs))
+        steps = math.ceil(between_syncs / rounds)
+        push = min(max(steps // envs, 1), LONGEST_PUSH)
+        return Plan(self.samples_per_push or push, steps, publish_every=rounds)
+
+    def require_for(self, spaces: Spaces, model: Model) -> None:
+        """Refuse what it can't learn, before any process is started."""
+        name = type(self).__name__
+        if model.memory:
+            raise SettingsError(
+                f"{name} learns from single transitions, which can't train a model's memory; "
+                "use PPO or IMPALA, or stack frames (gymnasium.wrappers.FrameStackObservation)"
+            )
+        if model.critic in ("separate", "central"):
+            raise SettingsError(f"{name} has no {model.critic} critic; PPO and IMPALA have")
+
+    def explore(self, network: Any, trained_steps: int) -> None:  # noqa: B027
+        """Set what, besides its weights, steers the policy that the actors get next."""
+
+    @abstractmethod
+    def build(self, spaces: Spaces, model: Model, device: torch.device) -> torch.nn.Module:
+        """All that is learned. The submodule `policy` is sent to the actors."""
+
+    @abstractmethod
+    def update(self, network: Any, batch: ReplayBatch) -> Mapping[str, Tensor | float]:
+        """Make one gradient step. Returns metrics."""

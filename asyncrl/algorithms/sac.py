@@ -1,0 +1,94 @@
+"""Soft actor-critic, with twin critics and a learned temperature (Haarnoja et al. 2018)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from asyncrl.algorithms.off_policy import OffPolicy
+from asyncrl.algorithms.schedule import Schedule, require_rate
+from asyncrl.envs.actions import Actions
+from asyncrl.envs.spaces import Spaces
+from asyncrl.errors import SettingsError, require_number
+from asyncrl.models.batch import ReplayBatch
+from asyncrl.models.config import Model
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from asyncrl.models.action_values import SoftActorCritic
+
+
+@dataclass(frozen=True, kw_only=True)
+class SAC(OffPolicy):
+    """SAC's hyperparameters. docs/algorithms.md describes each."""
+
+    head = "squashed"
+
+    learning_rate: float | Schedule = 3e-4
+    critic_learning_rate: float | Schedule = 1e-3
+    tau: float = 0.005
+    initial_temperature: float = 1.0
+    target_entropy: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("learning_rate", "critic_learning_rate"):
+            require_rate(name, getattr(self, name))
+        require_number("tau", self.tau, 0, 1, above=0)
+        require_number("initial_temperature", self.initial_temperature, above=0)
+        if self.target_entropy is not None:
+            require_number("target_entropy", self.target_entropy)
+
+    def require_for(self, spaces: Spaces, model: Model) -> None:
+        super().require_for(spaces, model)
+        actions = Actions(spaces.action_space)
+        if not actions.are_bounded_reals:
+            others = "DQN or PPO" if (actions.indices, actions.reals) == (1, 0) else "PPO"
+            raise SettingsError(
+                "SAC chooses within Boxes that have finite bounds, but the action space is "
+                f"{actions.space!s:.200}; use {others}"
+            )
+
+    def build(self, spaces: Spaces, model: Model, device: torch.device) -> SoftActorCritic:
+        from asyncrl.models.action_values import SoftActorCritic
+
+        return SoftActorCritic(spaces, model, device, self.initial_temperature)
+
+    def update(self, network: SoftActorCritic, batch: ReplayBatch) -> dict[str, Tensor]:
+        """Each loss reaches only its own weights, so one backward pass serves all three."""
+        import torch
+
+        with torch.no_grad():
+            temperature, target = network.log_temperature.exp(), network.target
+            action, log_prob = network.sample(network.features(batch.next_observation))
+            next_values = target.values(target.features(batch.next_observation), action)
+            soft_values = next_values.amin(0) - temperature * log_prob
+            targets = batch.reward + batch.discount * soft_values
+
+        features = network.features(batch.observation)
+        value_loss = batch.squared_error(network.values(features, batch.action), targets)
+
+        features = features.detach()  # an encoder learns from the critics alone
+        action, log_prob = network.sample(features)
+        entropy = -log_prob.mean()
+        value = network.values(features, action, frozen=True).min(0).values.mean()
+        policy_loss = -(value + temperature * entropy)
+
+        wanted = -action.shape[1] if self.target_entropy is None else self.target_entropy
+        temperature_loss = network.log_temperature * (entropy.detach() - wanted)
+
+        rates = (self.learning_rate, self.critic_learning_rate)
+        network.optimizer.step(
+            value_loss + policy_loss + temperature_loss,
+            [Schedule.value(rate, batch.trained_steps) for rate in rates],
+        )
+        network.update_target(self.tau)
+        return {
+            "value_loss": value_loss,
+            "policy_loss": policy_loss,
+            "value": value,
+            "entropy": entropy,
+            "temperature": temperature,
+        }

@@ -1,0 +1,126 @@
+"""A trainee that keeps its steps in a replay buffer, and learns from samples of them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from asyncrl.algorithms.off_policy import OffPolicy
+from asyncrl.algorithms.processors import Transitions, n_step_transitions
+from asyncrl.algorithms.schedule import Schedule
+from asyncrl.arrays import Array, every
+from asyncrl.envs.actions import MASK
+from asyncrl.learning.config import LearnerConfig
+from asyncrl.learning.memory import free_bytes
+from asyncrl.learning.replay import Replay
+from asyncrl.learning.trainee import Metrics, Trainee
+from asyncrl.models.batch import ReplayBatch
+from asyncrl.models.inputs import split
+from asyncrl.wire.segments import Segments
+
+# Batches are drawn together, because a small one costs about as much to draw as a large one.
+BYTES_PER_DRAW = 1 << 21
+PRIORITIZED_BATCHES_PER_DRAW = 8  # priorities are renewed only between draws
+
+
+class Replayer(Trainee):
+    _algorithm: OffPolicy
+    _network: Any
+
+    def __init__(self, config: LearnerConfig) -> None:
+        super().__init__(config)
+        algorithm, self._layout = self._algorithm, self._network.policy.layout
+        exponent = algorithm.priority_exponent if algorithm.prioritized else None
+        self.replay: Replay = Replay(
+            self._layout, algorithm.buffer_size, exponent, free_bytes(), config.seed
+        )
+        self._per_draw = max(BYTES_PER_DRAW // (algorithm.batch_size * self._layout.bytes), 1)
+        if algorithm.prioritized:
+            self._per_draw = min(self._per_draw, PRIORITIZED_BATCHES_PER_DRAW)
+        algorithm.explore(self._network, 0)
+        self.tensors = self._snapshot()
+
+    def update(self, segments: Segments) -> None:
+        """Hold the steps, and make exactly the updates that those after the warm-up earn."""
+        algorithm, limit = self._algorithm, self._reward_limit
+        self.trained_steps += len(segments)
+        self.replay.add(replace(segments, reward=segments.reward.clip(-limit, limit)))
+        earning = min(max(self.replay.added - algorithm.warmup_steps, 0), len(segments))
+        due = math.floor(algorithm.replay_ratio * self.trained_steps)
+        due -= math.floor(algorithm.replay_ratio * (self.trained_steps - earning))
+
+        def learn() -> Metrics:
+            metrics: Metrics = self.metrics
+            self._network.policy.inputs.observe(self._fields(segments.observation))
+            for done in range(0, due, self._per_draw):
+                for batch in self._draw(min(due - done, self._per_draw), self.updates + done):
+                    metrics = algorithm.update(self._network, batch)
+            algorithm.explore(self._network, self.trained_steps)
+            return {**metrics, "replay_steps": len(self.replay)}
+
+        self._attempt(learn)
+        self.updates += due
+
+    def _draw(self, batches: int, updates: int) -> Iterator[ReplayBatch]:
+        """Batches, whose errors become priorities when all have been learned from."""
+        algorithm, priorities = self._algorithm, self.replay.priorities
+        places = self.replay.sample(batches, algorithm.batch_size)
+        transitions = self._transitions(places.ravel())
+        fields, next_fields = map(
+            self._fields, (transitions.observation, transitions.next_observation)
+        )
+        inputs, next_inputs = map(self._network.policy.inputs.forward, (fields, next_fields))
+        columns = {
+            "action": self._tensor(transitions.action),
+            "reward": self._tensor(transitions.reward).float(),
+            "discount": self._tensor(transitions.discount).float(),
+        }
+        if (mask := next_fields.get(MASK)) is not None:
+            # A truncated episode's last observation may come with no mask, and still has a value.
+            columns["next_mask"] = mask | ~mask.any(1, keepdim=True)
+        if priorities is not None:
+            chances = priorities.of_places[places]
+            exponent = Schedule.value(algorithm.importance_exponent, self.trained_steps)
+            weights = (chances.min(1, keepdims=True) / chances) ** exponent
+            columns["weight"] = self._tensor(weights.ravel()).float()
+            columns["error"] = torch.zeros_like(columns["weight"])
+
+        for index in range(batches):
+            rows = slice(index * algorithm.batch_size, (index + 1) * algorithm.batch_size)
+            yield ReplayBatch(
+                observation={name: x[rows] for name, x in inputs.items()},
+                next_observation={name: x[rows] for name, x in next_inputs.items()},
+                trained_steps=self.trained_steps,
+                updates=updates + index,
+                **{name: column[rows] for name, column in columns.items()},
+            )
+        if priorities is not None and every(np.isfinite(errors := columns["error"].cpu().numpy())):
+            priorities.set_errors(places.ravel(), errors)
+
+    def _transitions(self, places: Array) -> Transitions:
+        algorithm = self._algorithm
+        windows = self.replay.windows(places, algorithm.n_step)
+        usual = n_step_transitions(windows, algorithm.gamma)
+        if algorithm.processor is None:
+            return usual
+        return _checked(algorithm.processor(windows, algorithm.gamma), usual)
+
+    def _fields(self, rows: Array) -> dict[str, torch.Tensor]:
+        return split(self._layout, self._tensor(rows))
+
+
+def _checked(made: object, usual: Transitions) -> Transitions:
+    """What the user's processor made, in the usual dtypes. A wrong shape could broadcast unseen."""
+    if not isinstance(made, Transitions):
+        raise TypeError(f"its processor must return asyncrl.Transitions, not {made!r:.80}")
+    columns = {}
+    for name, like in vars(usual).items():
+        column = columns[name] = np.array(getattr(made, name), like.dtype, order="C")
+        if column.shape != like.shape:
+            raise ValueError(f"its processor's {name} has shape {column.shape}, not {like.shape}")
+        if not every(np.isfinite(column)):
+            raise ValueError(f"its processor's {name} is not finite")
+    return Transitions(**columns)

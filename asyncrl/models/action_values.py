@@ -1,0 +1,97 @@
+"""Networks that learn the values of actions, each with a slower copy of itself for its targets."""
+
+import math
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from asyncrl.envs.spaces import Spaces
+from asyncrl.models.config import Model
+from asyncrl.models.inputs import Tensors
+from asyncrl.models.mlp import MLP
+from asyncrl.models.network import PolicyNetwork
+from asyncrl.models.optimizer import Adam
+from asyncrl.models.samplers import LOG_SQRT_2PI
+
+
+class _WithTarget(nn.Module):
+    """Its `state_dict` includes the target and the optimiser. Only `policy` goes to the actors."""
+
+    policy: PolicyNetwork
+
+    def features(self, inputs: Tensors) -> Tensor:
+        return self.policy.features(inputs, {}, None)[0]
+
+    @torch.no_grad()
+    def update_target(self, share: float) -> None:
+        """Move the target this share of the way to the network."""
+        torch._foreach_lerp_(self._followers, self._leaders, share)
+
+    def _complete(self, device: torch.device, *groups: Iterable[nn.Parameter]) -> Self:
+        """Add an optimiser with a learning rate for each group. Returns the target."""
+        target = deepcopy(self.to(device)).requires_grad_(False)
+        self._leaders: list[Tensor] = list(self.parameters())
+        self._followers: list[Tensor] = list(target.parameters())
+        self.optimizer = Adam(*groups)
+        return target
+
+
+class QNetwork(_WithTarget):
+    """When dueling, the policy gives only the advantages, which are all that acting needs."""
+
+    def __init__(self, spaces: Spaces, model: Model, device: torch.device, dueling: bool) -> None:
+        super().__init__()
+        policy = self.policy = PolicyNetwork(spaces, model)
+        self.state_value = None
+        if dueling:
+            sizes = [policy.size, *policy.hidden, 1]
+            self.state_value = MLP(sizes, model.nonlinearity, 0.01, policy.gives_indices)
+        self.target = self._complete(device, self.parameters())
+
+    def preferences(self, inputs: Tensors) -> Tensor:
+        """`values`, less a constant for each row."""
+        return self.policy.actor.forward(self.features(inputs))
+
+    def values(self, inputs: Tensors) -> Tensor:
+        """[actions, rows]."""
+        features = self.features(inputs)
+        values = self.policy.actor.forward(features)
+        if self.state_value is None:
+            return values
+        return values + (self.state_value.forward(features) - values.mean(0))
+
+
+class SoftActorCritic(_WithTarget):
+    """A squashed Gaussian policy, and twin critics that share its encoder."""
+
+    def __init__(
+        self, spaces: Spaces, model: Model, device: torch.device, temperature: float
+    ) -> None:
+        super().__init__()
+        policy = self.policy = PolicyNetwork(spaces, model)
+        # Without a hidden layer, a value would be linear in the action.
+        hidden = policy.hidden or model.usual_hidden
+        sizes = [policy.size + policy.layout.actions.reals, *hidden, 1]
+        self._critics = [MLP(sizes, model.nonlinearity, 1.0) for _ in range(2)]
+        self.critics = nn.ModuleList(self._critics)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
+        rest = (p for name, p in self.named_parameters() if not name.startswith("policy.actor."))
+        self.target = self._complete(device, policy.actor.parameters(), rest)
+
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions from -1 to 1, [rows, reals], and their log-probabilities, with gradients."""
+        mean, log_std = self.policy.gaussian(features)  # each [reals, rows]
+        noise = torch.randn_like(mean)
+        unbounded = mean.addcmul(log_std.exp(), noise)
+        log_slope = 2 * (math.log(2) - unbounded - F.softplus(-2 * unbounded))  # of tanh
+        log_prob = (-0.5 * noise.square() - LOG_SQRT_2PI - log_std - log_slope).sum(0)
+        return unbounded.tanh().t(), log_prob
+
+    def values(self, features: Tensor, actions: Tensor, frozen: bool = False) -> Tensor:
+        """[2, rows]. If `frozen`, a gradient reaches the actions but not the critics' weights."""
+        x = torch.cat([features, actions], 1)
+        return torch.cat([critic.forward(x, frozen) for critic in self._critics])
