@@ -94,4 +94,4 @@ class DQN(OffPolicy):
         if rate is None:
             rate = LARGE_NETWORK_RATE if network.policy.is_large else USUAL_RATE
         network.optimizer.step(loss, [rate], self.max_grad_norm)
-        return {"value_loss": loss, "value": targets.mean(), "epsilon": network.policy.epsilon}
+        return {"value_loss": loss, "value": targets, "epsilon": network.policy.epsilon}

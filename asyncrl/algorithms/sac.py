@@ -64,20 +64,20 @@ class SAC(OffPolicy):
             temperature, target = network.log_temperature.exp(), network.target
             action, log_prob = network.sample(network.features(batch.next_observation))
             next_values = target.values(target.features(batch.next_observation), action)
-            soft_values = next_values.amin(0) - temperature * log_prob
-            targets = batch.reward + batch.discount * soft_values
+            soft_values = next_values.amin(0).addcmul_(temperature, log_prob, value=-1)
+            targets = batch.reward.addcmul(batch.discount, soft_values)
 
         features = network.features(batch.observation)
         value_loss = batch.squared_error(network.values(features, batch.action), targets)
 
         features = features.detach()  # an encoder learns from the critics alone
         action, log_prob = network.sample(features)
-        entropy = -log_prob.mean()
-        value = network.values(features, action, frozen=True).min(0).values.mean()
-        policy_loss = -(value + temperature * entropy)
+        values = network.values(features, action, frozen=True).min(0).values
+        policy_loss = (temperature * log_prob - values).mean()
 
+        entropy = -log_prob.detach().mean()
         wanted = -action.shape[1] if self.target_entropy is None else self.target_entropy
-        temperature_loss = network.log_temperature * (entropy.detach() - wanted)
+        temperature_loss = network.log_temperature * (entropy - wanted)
 
         rates = (self.learning_rate, self.critic_learning_rate)
         network.optimizer.step(
@@ -88,7 +88,7 @@ class SAC(OffPolicy):
         return {
             "value_loss": value_loss,
             "policy_loss": policy_loss,
-            "value": value,
+            "value": values,
             "entropy": entropy,
             "temperature": temperature,
         }

@@ -7,7 +7,10 @@ import numpy as np
 from asyncrl.arrays import Array
 
 FAN_OUT = 32  # a wide tree is shallow, and so takes few numpy calls
-SMALLEST_ERROR = 1e-6  # so that every step can be drawn again
+# Of their mean, which is added to errors. A step with no error would never be drawn again, or when
+# it was, its importance weight would leave nothing of the rest of its batch.
+LEAST_SHARE = 0.01
+TINY = 1e-12
 
 
 class Priorities:
@@ -29,7 +32,8 @@ class Priorities:
             above.reshape(-1)[places] = below[places].sum(1)
 
     def set_errors(self, places: Array, errors: Array) -> None:
-        priorities = (np.abs(errors, dtype=np.float64) + SMALLEST_ERROR) ** self._exponent
+        sizes = np.abs(errors, dtype=np.float64)
+        priorities = (sizes + LEAST_SHARE * sizes.mean() + TINY) ** self._exponent
         self.highest = max(self.highest, float(priorities.max()))
         self.set(places, priorities)
 

@@ -18,7 +18,7 @@ from asyncrl.learning.memory import free_bytes
 from asyncrl.learning.replay import Replay
 from asyncrl.learning.trainee import Metrics, Trainee
 from asyncrl.models.batch import ReplayBatch
-from asyncrl.models.inputs import split
+from asyncrl.models.inputs import Tensors, split
 from asyncrl.wire.segments import Segments
 
 # Batches are drawn together, because a small one costs about as much to draw as a large one.
@@ -88,14 +88,18 @@ class Replayer(Trainee):
             columns["weight"] = self._tensor(weights.ravel()).float()
             columns["error"] = torch.zeros_like(columns["weight"])
 
-        for index in range(batches):
-            rows = slice(index * algorithm.batch_size, (index + 1) * algorithm.batch_size)
+        def parted(tensors: Tensors) -> Iterator[Tensors]:
+            parts = zip(*(x.chunk(batches) for x in tensors.values()), strict=True)
+            return (dict(zip(tensors, part, strict=True)) for part in parts)
+
+        each = zip(parted(inputs), parted(next_inputs), parted(columns), strict=True)
+        for index, (observation, next_observation, own) in enumerate(each):
             yield ReplayBatch(
-                observation={name: x[rows] for name, x in inputs.items()},
-                next_observation={name: x[rows] for name, x in next_inputs.items()},
+                observation=observation,
+                next_observation=next_observation,
                 trained_steps=self.trained_steps,
                 updates=updates + index,
-                **{name: column[rows] for name, column in columns.items()},
+                **own,
             )
         if priorities is not None and every(np.isfinite(errors := columns["error"].cpu().numpy())):
             priorities.set_errors(places.ravel(), errors)
@@ -108,7 +112,7 @@ class Replayer(Trainee):
             return usual
         return _checked(algorithm.processor(windows, algorithm.gamma), usual)
 
-    def _fields(self, rows: Array) -> dict[str, torch.Tensor]:
+    def _fields(self, rows: Array) -> Tensors:
         return split(self._layout, self._tensor(rows))
 
 

@@ -65,7 +65,7 @@ class Trainee:
         """If learning fails, the network is as it was before."""
         name = type(self._algorithm).__name__
         try:
-            metrics = {key: torch.as_tensor(value).item() for key, value in learn().items()}
+            metrics = {key: _mean(value) for key, value in learn().items()}
         except Exception as error:
             self.load(self.tensors)
             raise LearnerError(f"{name} raised {type(error).__name__}: {error}") from error
@@ -77,7 +77,7 @@ class Trainee:
                 "lower learning_rate, or look for huge observations or rewards"
             )
         self.tensors = tensors
-        self.metrics = {key: float(value) for key, value in metrics.items()}
+        self.metrics = metrics
 
     def _snapshot(self) -> dict[str, Array]:
         return {
@@ -104,6 +104,12 @@ class Trainee:
             longest=int(segments.length.max()),
             trained_steps=self.trained_steps,
         )
+
+
+def _mean(metric: torch.Tensor | float) -> float:
+    if isinstance(metric, torch.Tensor):
+        metric = (metric if metric.numel() == 1 else metric.float().mean()).item()
+    return float(metric)
 
 
 def _find_device(name: str) -> torch.device:

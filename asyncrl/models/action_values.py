@@ -1,13 +1,13 @@
 """Networks that learn the values of actions, each with a slower copy of itself for its targets."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
+from itertools import pairwise
 from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.config import Model
@@ -65,6 +65,28 @@ class QNetwork(_WithTarget):
         return values + (self.state_value.forward(features) - values.mean(0))
 
 
+class Twins(nn.Module):
+    """Two MLPs that run as one batched product, which gives each of two threads a whole one."""
+
+    def __init__(self, sizes: Sequence[int], activation: str) -> None:
+        super().__init__()
+        self._activate = torch.tanh_ if activation == "tanh" else torch.relu_
+        self._layers = []
+        for inputs, outputs in pairwise(sizes):
+            weight = torch.empty(2, outputs, inputs).uniform_(-1, 1) / math.sqrt(inputs)
+            bias = torch.empty(2, outputs, 1).uniform_(-1, 1) / math.sqrt(inputs)
+            self._layers.append((nn.Parameter(weight), nn.Parameter(bias)))
+        self.weights, self.biases = map(nn.ParameterList, zip(*self._layers, strict=True))
+
+    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
+        """From [rows, inputs] to [2, rows]. If `frozen`, no gradient reaches the weights."""
+        x = x.t().expand(2, -1, -1)
+        for depth, layer in enumerate(self._layers):
+            weight, bias = (tensor.detach() for tensor in layer) if frozen else layer
+            x = torch.baddbmm(bias, weight, self._activate(x) if depth else x)
+        return x.view(2, -1)
+
+
 class SoftActorCritic(_WithTarget):
     """A squashed Gaussian policy, and twin critics that share its encoder."""
 
@@ -76,8 +98,7 @@ class SoftActorCritic(_WithTarget):
         # Without a hidden layer, a value would be linear in the action.
         hidden = policy.hidden or model.usual_hidden
         sizes = [policy.size + policy.layout.actions.reals, *hidden, 1]
-        self._critics = [MLP(sizes, model.nonlinearity, 1.0) for _ in range(2)]
-        self.critics = nn.ModuleList(self._critics)
+        self.critics = Twins(sizes, model.nonlinearity)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
         rest = (p for name, p in self.named_parameters() if not name.startswith("policy.actor."))
         self.target = self._complete(device, policy.actor.parameters(), rest)
@@ -87,11 +108,12 @@ class SoftActorCritic(_WithTarget):
         mean, log_std = self.policy.gaussian(features)  # each [reals, rows]
         noise = torch.randn_like(mean)
         unbounded = mean.addcmul(log_std.exp(), noise)
-        log_slope = 2 * (math.log(2) - unbounded - F.softplus(-2 * unbounded))  # of tanh
-        log_prob = (-0.5 * noise.square() - LOG_SQRT_2PI - log_std - log_slope).sum(0)
+        # The slope of tanh(u) is 4 / (e^u + e^-u)^2.
+        terms = torch.logaddexp(unbounded, -unbounded).sub(log_std, alpha=0.5)
+        constant = len(mean) * (LOG_SQRT_2PI + math.log(4))
+        log_prob = 2 * terms.addcmul(noise, noise, value=-0.25).sum(0) - constant
         return unbounded.tanh().t(), log_prob
 
     def values(self, features: Tensor, actions: Tensor, frozen: bool = False) -> Tensor:
-        """[2, rows]. If `frozen`, a gradient reaches the actions but not the critics' weights."""
-        x = torch.cat([features, actions], 1)
-        return torch.cat([critic.forward(x, frozen) for critic in self._critics])
+        """Each twin's, as [2, rows]."""
+        return self.critics.forward(torch.cat([features, actions], 1), frozen)

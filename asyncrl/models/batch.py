@@ -45,10 +45,8 @@ class ReplayBatch:
 
     def squared_error(self, values: Tensor, targets: Tensor) -> Tensor:
         """The loss of one or more estimates per row, [k, n]. Their errors become the priorities."""
-        from torch.nn.functional import mse_loss
-
-        if self.weight is None or self.error is None:
-            return mse_loss(values, targets.expand_as(values))
         errors = values - targets
+        if self.weight is None or self.error is None:
+            return (errors * errors).mean()
         self.error.copy_(errors.detach().abs().view(-1, len(self.error)).mean(0))
-        return (self.weight * errors.square()).mean()
+        return (self.weight * errors * errors).mean()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _MINUS_ONE = torch.tensor(-1.0)
+_ONE_MORE_ROW = (0, 0, 0, 1)
 _tanh_backward = torch.ops.aten.tanh_backward.grad_input
 _relu_backward = torch.ops.aten.threshold_backward.grad_input
 
@@ -46,12 +47,12 @@ class MLP(nn.Module):
         self._tanh = activation == "tanh"
         self._activate_output = output_gain is None
 
-    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
-        """If `frozen`, a gradient passes through the layers and leaves them alone."""
+    def forward(self, x: Tensor) -> Tensor:
         activation = torch.tanh if self._tanh else torch.relu
         layers: list[Any] = list(self.layers._parameters.values())  # iterating it is much slower
-        if self.training:
-            layers = [layer.detach() for layer in layers] if frozen else layers
+        if self.training and not torch.is_grad_enabled():
+            x = _through(layers, x, self._tanh, [], [])
+        elif self.training:
             x = _Layers.apply(x, self._tanh, *layers)  # type: ignore[no-untyped-call]
         else:  # acting or exporting, where plain steps serve best
             for depth, layer in enumerate(layers):
@@ -64,34 +65,19 @@ class MLP(nn.Module):
 class _Layers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, tanh: bool, *layers: Tensor) -> Tensor:
-        count, x = len(rows), rows
-        if rows.is_floating_point():
-            x = torch.cat([rows.t(), rows.new_ones(1, count)])
-        ctx.tanh, ctx.layers, ctx.inputs, ctx.hidden = tanh, layers, [x], []
-        for layer in layers[:-1]:
-            following = layer.new_empty(len(layer) + 1, count)
-            following[-1].fill_(1)
-            # tanh(z) = 2 sigmoid(2z) - 1, which on a CPU takes less than half of tanh's time.
-            z = _product(layer, x, 2 if tanh else 1, following[:-1])
-            ctx.hidden.append(
-                torch.add(_MINUS_ONE, z.sigmoid_(), alpha=2, out=z) if tanh else z.relu_()
-            )
-            ctx.inputs.append(x := following)
-        return _product(layers[-1], x, 1, layers[-1].new_empty(len(layers[-1]), count))
+        ctx.tanh, ctx.layers, ctx.inputs, ctx.hidden = tanh, layers, [], []
+        return _through(layers, rows, tanh, ctx.inputs, ctx.hidden)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = gradients[0]
-        of_layers: list[Tensor | None] = []
+        gradient, of_layers = gradients[0], []
         for depth in reversed(range(len(ctx.layers))):
             x, layer = ctx.inputs[depth], ctx.layers[depth]
-            if not ctx.needs_input_grad[2 + depth]:
-                of_layers.append(None)
-            elif x.is_floating_point():
-                of_layers.append(torch.mm(gradient, x.t()))
+            if x.is_floating_point():
+                of_layers.append(F.linear(gradient, x))
             else:
-                of_layers.append(of_layer := torch.zeros_like(layer).index_add_(1, x, gradient))
-                of_layer[:, -1] = gradient.sum(1)
+                of_layers.append(torch.zeros_like(layer).index_add_(1, x, gradient))
+                of_layers[-1][:, -1] = gradient.sum(1)
             if depth:
                 gradient, hidden = torch.mm(layer.t()[:-1], gradient), ctx.hidden[depth - 1]
                 if ctx.tanh:
@@ -100,6 +86,25 @@ class _Layers(torch.autograd.Function):
                     _relu_backward(gradient, hidden, 0, grad_input=gradient)
         of_rows = gradient.t() @ layer[:, :-1] if ctx.needs_input_grad[0] else None
         return of_rows, None, *reversed(of_layers)
+
+
+def _through(
+    layers: Sequence[Tensor], rows: Tensor, tanh: bool, inputs: list[Tensor], hidden: list[Tensor]
+) -> Tensor:
+    """The forward pass. It lists each layer's input, and each hidden layer's activations."""
+    x = torch.constant_pad_nd(rows.t(), _ONE_MORE_ROW, 1) if rows.is_floating_point() else rows
+    count = rows.shape[0]
+    for layer in layers[:-1]:
+        inputs.append(x)
+        following = layer.new_ones(layer.shape[0] + 1, count)
+        # tanh(z) = 2 sigmoid(2z) - 1, which on a CPU takes less than half of tanh's time.
+        z = _product(layer, x, 2 if tanh else 1, following[:-1])
+        hidden.append(torch.add(_MINUS_ONE, z.sigmoid_(), alpha=2, out=z) if tanh else z.relu_())
+        x = following
+    inputs.append(x)
+    if x.is_floating_point():
+        return torch.mm(layers[-1], x)
+    return layers[-1].index_select(1, x) + layers[-1][:, -1:]
 
 
 def _product(layer: Tensor, x: Tensor, gain: int, out: Tensor) -> Tensor:

@@ -4,13 +4,12 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 
 class Adam(nn.Module):
     """Makes the parameters views of one vector, so that a step is a handful of kernels.
 
-    It calls torch's functional Adam because building a `torch.optim.Optimizer` imports the
+    It calls torch's fused kernel because building a `torch.optim.Optimizer` imports the
     compiler, which takes longer than solving CartPole.
     """
 
@@ -42,23 +41,20 @@ class Adam(nn.Module):
         """Descend on `loss`, with the norm of the whole gradient clipped."""
         gradients = torch.autograd.grad(loss, self._tensors, materialize_grads=True)
         gradient = torch.cat([part.ravel() for part in gradients], out=self._gradient)
+        excess = None
         if max_grad_norm is not None:
-            gradient /= (torch.linalg.vector_norm(gradient) / max_grad_norm).clamp_(min=1)
+            excess = torch.linalg.vector_norm(gradient).div_(max_grad_norm).clamp_(min=1)
+        self.steps.add_(1)
         for group, learning_rate in zip(self._groups, learning_rates, strict=True):
-            weights, part, momentum, variance, steps = group
-            adam(
-                params=[weights],
-                grads=[part],
-                exp_avgs=[momentum],
-                exp_avg_sqs=[variance],
-                max_exp_avg_sqs=[],
-                state_steps=[steps],
-                fused=True,
-                amsgrad=False,
+            weights, part, momentum, variance, steps = ([tensor] for tensor in group)
+            torch._fused_adam_(
+                *(weights, part, momentum, variance, [], steps),
+                lr=learning_rate,
                 beta1=0.9,
                 beta2=0.999,
-                lr=learning_rate,
                 weight_decay=0.0,
                 eps=1e-5,
+                amsgrad=False,
                 maximize=False,
+                grad_scale=excess,  # which it divides by
             )

@@ -51,8 +51,7 @@ class Dice:
         if allowed is not None:
             parameters[:, : self._actions.logits][~allowed] = FORBIDDEN
         samples, log_probs = self.roll(parameters, explore)
-        if not every(np.isfinite(log_probs)):
-            raise PolicyError("the policy returned parameters that are not finite")
+        _require_finite(log_probs)
         return samples, log_probs, self._actions.from_samples(samples)
 
     def roll(self, parameters: Array, explore: Array | None) -> tuple[Array, Array]:
@@ -128,16 +127,26 @@ class GreedyDice(Dice):
         if spread and streams is not None:
             self._epsilon = self._epsilon ** (1 + spread * (streams * GOLDEN_RATIO % 1))
 
-    def _choose(self, logits: Array, explore: Array | None) -> tuple[Array, Array]:
-        allowed, best, epsilon = logits > FORBIDDEN / 2, logits.argmax(1), self._epsilon
+    def decide(
+        self, parameters: Array, allowed: Array | None, explore: Array | None
+    ) -> tuple[Array, Array, Array]:
+        _require_finite(parameters)
+        epsilon, options = self._epsilon, parameters.shape[1]
+        if allowed is not None:
+            parameters[~allowed] = FORBIDDEN
+            options = np.maximum(allowed.sum(1), 1)
+        chosen = best = parameters.argmax(1)
         wanders = self._rng.random(len(best)) < epsilon
         if explore is not None:
             wanders &= explore[:, 0] > 0
-        chosen = best
         if np.count_nonzero(wanders):
-            chosen = np.where(wanders, (allowed + self._rng.random(logits.shape)).argmax(1), best)
-        chances = epsilon / np.maximum(allowed.sum(1), 1) + (1 - epsilon) * (chosen == best)
-        return chosen, np.log(chances) + 0 * logits.max(1)  # which passes on a NaN
+            lots: Array = self._rng.random(size=(len(best), parameters.shape[1]))
+            chosen = np.where(
+                wanders, (lots if allowed is None else lots + allowed).argmax(1), best
+            )
+        by_lot = epsilon / options
+        log_probs = np.log(np.where(chosen == best, 1 - epsilon + by_lot, by_lot))
+        return chosen, log_probs, self._actions.from_samples(chosen)
 
 
 DICE: dict[Head, type[Dice]] = {
@@ -145,3 +154,8 @@ DICE: dict[Head, type[Dice]] = {
     "values": GreedyDice,
     "squashed": SquashedDice,
 }
+
+
+def _require_finite(array: Array) -> None:
+    if not every(np.isfinite(array)):
+        raise PolicyError("the policy returned parameters that are not finite")

@@ -255,7 +255,7 @@ def test_steps_are_drawn_by_priority_and_new_ones_get_the_highest(seed):
         errors = rng.normal(0, 10, len(places))
         replay.priorities.set_errors(places, errors)
         for number, error in zip(replay.windows(places, 1).action[:, 0], errors, strict=True):
-            literal[number] = abs(error) ** 0.5
+            literal[number] = (abs(error) + abs(errors).mean() / 100) ** 0.5
             highest = max(highest, literal[number])
 
 
@@ -268,7 +268,8 @@ def test_a_saved_buffer_goes_on_in_one_of_any_size(kind, capacity, tmp_path, mon
     for _ in range(3):
         replay.add(world.take(40))
     places = np.arange(50)
-    replay.priorities.set_errors(places, replay.windows(places, 1).action[:, 0])
+    replay.priorities.set(places, replay.windows(places, 1).action[:, 0])
+    replay.priorities.highest = 300
     write_replay(replay, tmp_path / "replay.npz", "now")
 
     loaded = Replay(world.layout, capacity, 0.6, PLENTY, 0)
@@ -277,9 +278,9 @@ def test_a_saved_buffer_goes_on_in_one_of_any_size(kind, capacity, tmp_path, mon
     read_replay(loaded, tmp_path / "replay.npz", "now")
     held = world.steps[70:120][-capacity:]
     assert_holds(loaded, held, 4)
-    expected = [step.number**0.6 for step in held]
+    expected = [step.number for step in held]
     assert loaded.priorities.of_places[: len(held)] == pytest.approx(expected)
-    assert loaded.priorities.highest == pytest.approx(119**0.6)
+    assert loaded.priorities.highest == 300
 
     world = World(SPACES[kind], 2)  # whose streams have the same ids
     world.steps = [None] * 1000
