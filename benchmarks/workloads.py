@@ -1,17 +1,20 @@
 """What is measured, and each library's settings for it."""
 
+import sys
 from dataclasses import dataclass, replace
 
 from benchmarks.envs import BLIND_CARTPOLE, DICT_CARTPOLE, MEAN_LATENCY, PONG
 from benchmarks.job import Job
 from benchmarks.libraries import ASYNCRL, ASYNCRL_GUEST, SAMPLE_FACTORY, SB3, Library
 from benchmarks.measures import (
+    FinalScore,
     Lateness,
     Measure,
     Throughput,
     TimeToScore,
     TrainingThroughput,
     UntilReturn,
+    Updates,
 )
 from benchmarks.scoring import TASKS
 
@@ -94,6 +97,50 @@ SAMPLE_FACTORY_SLOW = replace(
     options={"learning_rate": 2e-3, "gamma": 0.98, "ppo_clip_ratio": 0.3},
 )
 
+# SB3's defaults, which differ from asyncrl's.
+SAC_1 = Job(algo="sac", env_id="Pendulum-v1", envs=1, threads=2)
+SAC_AS_SB3 = replace(SAC_1, options={"warmup_steps": 100, "critic_learning_rate": 3e-4})
+DQN_1 = Job(algo="dqn", envs=1)
+DQN_AS_SB3 = replace(
+    DQN_1,
+    batch_size=32,
+    hidden=[64, 64],
+    options={
+        "replay_ratio": 0.25,
+        "warmup_steps": 100,
+        "n_step": 1,
+        "double": False,
+        "dueling": False,
+    },
+)
+
+# asyncrl has its defaults. SB3 has the same sizes and ratio, and the best rates of a short search.
+SAC_SLOW = Job(algo="sac", env_id="Pendulum-v1", envs=64, slow=True)
+SB3_SAC_SLOW = replace(
+    SAC_SLOW,
+    threads=2,
+    threaded=True,
+    options={"learning_rate": 1e-3, "gradient_steps": 64},
+)
+DQN_SLOW = Job(algo="dqn", envs=64, slow=True)
+SB3_DQN_SLOW = replace(
+    DQN_SLOW,
+    threaded=True,
+    options={
+        "learning_rate": 1e-3,
+        "batch_size": 64,
+        "train_freq": 1,
+        "gradient_steps": 8,
+        "n_steps": 3,
+        "learning_starts": 1000,
+        "target_update_interval": 256,
+        "exploration_fraction": 10_000 / sys.maxsize,
+        "exploration_final_eps": 0.01,
+        "policy_kwargs": {"net_arch": [128, 128]},
+    },
+)
+CHEETAH = Job(algo="sac", env_id="HalfCheetah-v5", steps=100_000)
+
 WORKLOADS = (
     Workload(
         "W1",
@@ -167,6 +214,49 @@ WORKLOADS = (
         TrainingThroughput(seconds=15),
         {ASYNCRL: LSTM_64, SB3: replace(peer(LSTM_64), normalize_observations=True)},
         "2x sb3-contrib",
+    ),
+    Workload(
+        "W4",
+        "SAC on Pendulum",
+        Updates(seconds=10),
+        {ASYNCRL: SAC_AS_SB3, SB3: SAC_1},
+        "2x SB3",
+    ),
+    Workload("W4", "DQN on CartPole", Updates(), {ASYNCRL: DQN_AS_SB3, SB3: DQN_1}, "2x SB3"),
+    Workload(
+        "W4-slow",
+        "SAC, 64 slow Pendulums, time to -200",
+        TimeToScore(cap=400),
+        {ASYNCRL: SAC_SLOW, SB3: SB3_SAC_SLOW},
+        "2x SB3",
+    ),
+    Workload(
+        "W4-slow",
+        "DQN, 64 slow CartPoles, time to 475",
+        TimeToScore(cap=400),
+        {ASYNCRL: DQN_SLOW, SB3: SB3_DQN_SLOW},
+        "2x SB3",
+    ),
+    *(
+        Workload(
+            "replay-scores",
+            f"{algo.upper()}, {env_id}, {steps:,} steps",
+            FinalScore(),
+            {ASYNCRL: Job(algo=algo, env_id=env_id, steps=steps)},
+            target,
+        )
+        for algo, env_id, steps, target in (
+            ("dqn", "CartPole-v1", 500_000, "CleanRL's training return, 489"),
+            ("dqn", "Acrobot-v1", 500_000, "CleanRL's training return, -92"),
+            ("sac", "Pendulum-v1", 20_000, "the zoo's -157"),
+        )
+    ),
+    Workload(
+        "cheetah",
+        "SAC, HalfCheetah-v5, 100,000 steps",
+        FinalScore(),
+        {ASYNCRL: CHEETAH, SB3: replace(CHEETAH, envs=1)},
+        "level with SB3",
     ),
     Workload(
         "W5",
