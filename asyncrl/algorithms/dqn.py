@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
     from asyncrl.models.action_values import QNetwork
 
-USUAL_RATE, LARGE_NETWORK_RATE = 5e-4, 1e-4
+# A high rate finds a good policy soon, and a low one keeps it.
+USUAL_RATE, LARGE_NETWORK_RATE = Schedule({0: 1e-3, 200_000: 1e-4}), 1e-4
 USUAL_EPSILON = Schedule({0: 1.0, 50_000: 0.01})
 
 
@@ -90,8 +91,8 @@ class DQN(OffPolicy):
 
         values = network.values(batch.observation).gather(0, batch.action[None])
         loss = batch.squared_error(values, targets)
-        rate = Schedule.value(self.learning_rate, batch.trained_steps)
-        if rate is None:
-            rate = LARGE_NETWORK_RATE if network.policy.is_large else USUAL_RATE
-        network.optimizer.step(loss, [rate], self.max_grad_norm)
+        rate = self.learning_rate or (LARGE_NETWORK_RATE if network.policy.is_large else USUAL_RATE)
+        network.optimizer.step(
+            loss, [Schedule.value(rate, batch.trained_steps)], self.max_grad_norm
+        )
         return {"value_loss": loss, "value": targets, "epsilon": network.policy.epsilon}
