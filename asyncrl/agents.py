@@ -16,6 +16,7 @@ import cloudpickle
 import numpy as np
 from anyio.from_thread import start_blocking_portal
 
+from asyncrl.algorithms.catalog import head_for
 from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.ppo import PPO
@@ -23,6 +24,7 @@ from asyncrl.algorithms.sac import SAC
 from asyncrl.arrays import Array
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.probe import probe
+from asyncrl.envs.proxy import Borrowed
 from asyncrl.envs.source import EnvLike
 from asyncrl.errors import (
     ObservationError,
@@ -32,13 +34,12 @@ from asyncrl.errors import (
     require_int,
 )
 from asyncrl.files import PathLike
-from asyncrl.models.checkpoint import ACTING, Checkpoint, Place
+from asyncrl.models.checkpoint import ACTING, TARGET, Checkpoint, Place
 from asyncrl.models.config import Model, as_model
 from asyncrl.models.policy import Policy
 from asyncrl.options import Logging
 from asyncrl.reporting.stats import Stats
 from asyncrl.run import Goal
-from asyncrl.settings import head_for
 from asyncrl.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -174,26 +175,31 @@ class _TrainingAgent(BaseAgent):
         acting = {name: t for name, t in saved.tensors.items() if name.startswith(ACTING)}
         own = self._checkpoint or replace(saved, tensors={}, version=0, about={}, folder=None)
         saved.require_for(own.spaces, own.model)
-        self._hold(replace(own, spaces=saved.spaces, tensors={**own.tensors, **acting}))
+        rest = {name: t for name, t in own.tensors.items() if not name.startswith(TARGET + ACTING)}
+        self._hold(replace(own, spaces=saved.spaces, tensors=rest | acting))
         return self
 
     def set_env(self, env: Any) -> None:
-        """Train on this id, factory or env from now on, and forget the recurrent state."""
+        """Train on this id, factory or env from now on, and forget what is of the last one."""
         placement: dict[str, Any] = {"actors": self._env_num}
         if hasattr(env, "step") and not isinstance(env, type):
             if (self._env_num or 1) > 1 and not hasattr(env, "num_envs"):
                 env = partial(cloudpickle.loads, _pickled(env))
             else:
-                env, placement = Pool(_Borrowed, [env]), {"processes": 0}
+                env, placement = Pool(Borrowed, [env]), {"processes": 0}
         if self._checkpoint is not None:
             self._checkpoint.require_for(_blocking(partial(probe, env)).spaces, None)
+            if self._env is not None:
+                self._hold(
+                    replace(self._checkpoint, about={**self._checkpoint.about, "replay": None})
+                )
         self._env, self._placement, self._state = env, placement, None
 
     def _trainer(self, **keywords: Any) -> Trainer:
         if self._env is None:
             raise UsageError("this agent has no env; call set_env, or load a saved agent to act")
-        saved = str(self._checkpoint.about.get("algo")) if self._checkpoint else ""
-        is_own_kind = saved.partition(" ")[0] == self._kind.__name__.lower()
+        saved = self._checkpoint.about.get("algo") if self._checkpoint else None
+        is_own_kind = saved == self._kind.__name__.lower()
         algorithm = self._algorithm or (None if is_own_kind else self._kind())
         start = self._checkpoint or False
         return Trainer(self._env, algorithm, model=self._model, resume=start, **keywords)
@@ -251,19 +257,6 @@ class SACAgent(_TrainingAgent):
     """An agent that learns real actions by SAC. It keeps its replay buffer between calls."""
 
     _kind = SAC
-
-
-class _Borrowed:
-    """An env that the user made, and so is the user's to close."""
-
-    def __init__(self, env: Any) -> None:
-        self.env = env
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.env, name)
-
-    def close(self) -> None:
-        pass
 
 
 def _pickled(env: Any) -> bytes:

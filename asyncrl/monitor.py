@@ -100,7 +100,7 @@ class Monitor:
     async def report(self) -> bool:
         """Log the statistics and call the callbacks. False if one of those asks to stop."""
         stats = self.fleet.ledger.stats()
-        if self._folder is not None and stats.trained_steps:
+        if self._folder is not None and stats.updates:
             await self._save_once()
             await off_loop(self._write, self._folder, stats.figures())
         answers = [await natively(partial(_call, c, stats)) for c in self._logging.callbacks]
@@ -119,7 +119,7 @@ class Monitor:
     async def _keep_saving(self) -> None:
         while True:
             await anyio.sleep(self._logging.checkpoint_interval)
-            if self.fleet.ledger.trained_steps:
+            if self.fleet.ledger.stats().updates:
                 await self.save()
 
     async def _keep_evaluating(self) -> None:

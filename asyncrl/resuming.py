@@ -34,19 +34,23 @@ def starting_point(
                 f"{folder.path} already holds a run; go on with that one (resume=True, --resume, "
                 "or an agent's load of the folder), or choose another folder"
             )
-        start = start or latest
+        start = replace(start or latest, folder=folder.path)
     elif start is not None:  # a run of its own, also to Weights & Biases
         start = replace(start, about={**start.about, "run_id": None})
     folder.rewind(start.about.get("trained_steps", 0) if start else 0)
     return start
 
 
-def require_same_env(start: Checkpoint, env_id: str | None) -> None:
-    if None not in (saved := start.about.get("env_id"), env_id) and saved != env_id:
+def on_env(start: Checkpoint, env_id: str | None, is_same_run: bool) -> Checkpoint:
+    """Weights may carry over to another env, and the replay buffer then stays behind."""
+    if None in (saved := start.about.get("env_id"), env_id) or saved == env_id:
+        return start
+    if is_same_run:
         raise SettingsError(
             f"{start.name} is from a run on {saved}, not {env_id}; to carry its weights over, "
             "pass its path as resume, with a new run_dir"
         )
+    return replace(start, folder=None)
 
 
 def _moment(checkpoint: Checkpoint) -> tuple[object, ...]:

@@ -70,7 +70,7 @@ class Run(Goal):
             saving = (Monitor.save, Monitor.save_replay)
             for phase in (self._train, self._pause, *saving, self._evaluate, self._report):
                 # A run that fails before learning anything shouldn't use up its folder.
-                if phase is Monitor.save and errors and not fleet.ledger.trained_steps:
+                if phase is Monitor.save and errors and not fleet.ledger.stats().updates:
                     break
                 if phase == self._evaluate and errors:
                     continue

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from asyncrl.algorithms.base import Algorithm
-from asyncrl.algorithms.catalog import algorithm_from, describe_algorithm
+from asyncrl.algorithms.catalog import algorithm_from, describe_algorithm, head_for
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import SettingsError, require_instance, require_int, require_one_of
 from asyncrl.models.checkpoint import Checkpoint
-from asyncrl.models.config import Head, Model
+from asyncrl.models.config import Model
 from asyncrl.options import Limits, Logging
 
 DEFAULT_ENVS = 64
@@ -115,11 +115,13 @@ class Wishes:
             algorithm = algorithm_from(start.about) if start and "algo" in start.about else PPO()
         if start is not None:
             start.require_head(head_for(algorithm))
-        replays = isinstance(algorithm, OffPolicy)
+        envs, cores = DEFAULT_ENVS, self.limits.cores  # the learner's too, since actors are niced
         if isinstance(algorithm, OffPolicy):
-            algorithm.require_for(source.spaces, model)
-        processes = self._processes(source, pool, replays)
-        envs = REPLAY_ENVS if replays else DEFAULT_ENVS
+            algorithm.require_for(
+                source.spaces, model, start.about.get("algorithm", {}) if start else {}
+            )
+            envs, cores = REPLAY_ENVS, max(cores // 2, 1)
+        processes = self._processes(source, pool, cores)
         actors, width = self._size(source, pool, max(processes, 1), envs)
         if pool is not None and source.builds(width) > len(pool):
             raise SettingsError(f"envs_per_actor is {width}, but the pool has only {len(pool)}")
@@ -163,23 +165,17 @@ class Wishes:
         actors = loops * math.ceil(8 / loops)
         return actors, math.ceil(envs / actors)
 
-    def _processes(self, source: EnvSource, pool: Pool | None, replays: bool) -> int:
+    def _processes(self, source: EnvSource, pool: Pool | None, cores: int) -> int:
         if self.processes is not None:
             return self.processes
         if source.is_async:
             return 0
         if self.reproducible:
             return 1
-        most = min(self.limits.cores, MAX_DEFAULT_PROCESSES)  # the learner's core too, niced
-        if replays:
-            most = max(min(self.limits.cores // 2, most), 1)
+        most = min(cores, MAX_DEFAULT_PROCESSES)
         if pool is not None:
             return min(most, len(pool))
         return min(most, self.actors or 1) if source.size and not source.is_team else most
-
-
-def head_for(algorithm: Algorithm) -> Head:
-    return algorithm.head if isinstance(algorithm, OffPolicy) else "distribution"
 
 
 def require_actors(actors: int) -> None:

@@ -13,19 +13,20 @@ import anyio
 
 from asyncrl.acting.evaluation import Evaluation
 from asyncrl.algorithms.base import Algorithm
+from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.cluster.fleet import Fleet
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.probe import probe
 from asyncrl.envs.source import EnvLike
 from asyncrl.errors import UsageError, require_number
 from asyncrl.files import PathLike
-from asyncrl.models.checkpoint import Place
+from asyncrl.models.checkpoint import Place, require_own_folder
 from asyncrl.models.config import Model, as_model
 from asyncrl.monitor import Monitor
 from asyncrl.options import Limits, Logging
 from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import ActorStats, Stats
-from asyncrl.resuming import Resume, require_same_env, starting_point
+from asyncrl.resuming import Resume, on_env, starting_point
 from asyncrl.run import Run, Runs
 from asyncrl.run_folder import RunFolder
 from asyncrl.serving.async_policy import AsyncPolicy
@@ -177,7 +178,9 @@ class Trainer:
 
         async def evaluate() -> Evaluation:
             snapshot = self._fleet.snapshot()
-            other = None if env is None or env is self._env else (await probe(env), _pool(env))
+            other = None
+            if env is not None and env is not self._env:
+                other = await probe(env, turns=self._fleet.source.turns), _pool(env)
             return await self._fleet.evaluate(snapshot, episodes, other, seed, deterministic)
 
         return await self._open_supervisor.run(evaluate)
@@ -194,8 +197,15 @@ class Trainer:
         """Write the replay buffer, to go with a checkpoint that is saved in `folder` now."""
         if self._runs.current is not None:
             raise UsageError("a replay buffer can be saved only between runs")
+        if not isinstance(algorithm := self.settings.algorithm, OffPolicy):
+            raise UsageError(f"{type(algorithm).__name__} has no replay buffer; use `save`")
         path = Path(folder).expanduser().absolute()
-        await self._open_supervisor.run(partial(self._fleet.save_replay, path))
+
+        async def save() -> None:
+            await off_loop(require_own_folder, path, self._fleet.run_id)
+            await self._fleet.save_replay(path)
+
+        await self._open_supervisor.run(save)
 
     async def _execute(self, run: Run) -> Stats:
         with self._runs.running(run):
@@ -213,8 +223,7 @@ class Trainer:
             source = await probe(self._env, central=model.critic == "central")
             if start is not None:
                 start.require_for(source.spaces, wishes.model)
-                if self._resume is True:
-                    require_same_env(start, source.id)
+                start = on_env(start, source.id, is_same_run=self._resume is True)
             settings = wishes.settle(source, pool, model, start)
             fleet = Fleet(source, pool, settings, self.metrics, start)
             await stack.enter_async_context(fleet.open())

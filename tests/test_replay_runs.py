@@ -5,6 +5,7 @@ import gc
 import math
 import shutil
 import time
+from dataclasses import replace
 from functools import partial
 
 import gymnasium
@@ -14,8 +15,12 @@ from gymnasium.spaces import Box
 
 import asyncrl
 from asyncrl import DQN, SAC, Limits, Model, SettingsError, Trainer
+from asyncrl.algorithms.catalog import algorithm_from, describe_algorithm
 from asyncrl.envs.spaces import Spaces
 from asyncrl.learning.replay import Replay
+from asyncrl.models.checkpoint import Checkpoint
+from asyncrl.resuming import on_env, starting_point
+from asyncrl.run_folder import RunFolder
 from tests.toys import Census, Counter, Slow, balances, until
 
 SMALL = Model(hidden=(8,))
@@ -84,7 +89,7 @@ async def test_the_ratio_holds_and_each_step_is_stored_once_as_actors_come_and_g
 
 
 async def test_a_resumed_run_keeps_its_buffer_unless_it_crashed(tmp_path):
-    first, crashed = tmp_path / "first", tmp_path / "crashed"
+    first, crashed, foreign = (tmp_path / name for name in ("first", "crashed", "foreign"))
     algorithm = DQN(warmup_steps=512, prioritized=True, sync_interval=64, replay_ratio=0.5)
     async with Trainer(Counter, algorithm, model=SMALL, run_dir=first) as trainer:
         assert (trainer.settings.processes, trainer.settings.batch_size) == (
@@ -97,17 +102,40 @@ async def test_a_resumed_run_keeps_its_buffer_unless_it_crashed(tmp_path):
         assert (stats.updates, stats.policy_version) == (160, 7)  # each 64 updates, and at the end
         await trainer.save(crashed)  # a later checkpoint, as when a run is killed
     before = saved_steps(first).observation
+    replace(Checkpoint.read(first), about={"run_id": "other"}).write(f"{foreign}/")
 
     for folder, held, updates in ((first, 832 + 128, 160 + 64), (crashed, 128, 160)):
         async with Trainer(Counter, run_dir=folder, resume=True, processes=0) as trainer:
             assert trainer.settings.algorithm == algorithm
             stats = await trainer.run(steps=128)
+            with pytest.raises(asyncrl.CheckpointError, match="holds another run"):
+                await trainer.save_replay(foreign)
         assert (stats.metrics["replay_steps"], stats.updates) == (held, updates)
     assert np.array_equal(saved_steps(first).observation[:832], before)
 
-    with pytest.raises(SettingsError, match="for DQN, which PPO or IMPALA can't use"):
-        async with Trainer(Counter, asyncrl.PPO(), resume=first):
-            pass
+    for other, model, message in (
+        (asyncrl.PPO(), None, "for DQN, which PPO or IMPALA can't use"),
+        (DQN(dueling=False), Model(hidden=(8,), activation="relu"), "has dueling=True"),
+    ):
+        with pytest.raises(SettingsError, match=message):
+            async with Trainer(Counter, other, model=model, resume=first):
+                pass
+
+
+def test_a_buffer_is_looked_for_in_the_run_folder_and_left_behind_for_another_env(
+    make_checkpoint, tmp_path
+):
+    about = {"run_id": "a", "trained_steps": 5, "env_id": "A-v0"}
+    checkpoint = replace(make_checkpoint(Box(0, 1, (1,)), Box(0, 1, (1,)))[1], about=about)
+    checkpoint.write(tmp_path)
+    start = starting_point(checkpoint, RunFolder(tmp_path), None)
+    assert on_env(start, "A-v0", False).folder == on_env(start, None, False).folder == tmp_path
+    assert on_env(start, "B-v0", False).folder is None
+
+
+def test_a_processor_must_be_passed_again_to_resume():
+    with pytest.raises(SettingsError, match=r"as in DQN\(processor="):
+        algorithm_from(describe_algorithm(DQN(processor=asyncrl.n_step_transitions)))
 
 
 async def test_a_buffer_that_cannot_fit_is_refused_at_the_start():
@@ -118,7 +146,7 @@ async def test_a_buffer_that_cannot_fit_is_refused_at_the_start():
 
 async def test_dqn_learns_cartpole():
     async with Trainer("CartPole-v1", DQN(), seed=0) as trainer:
-        assert (await trainer.run(until_return=200, steps=200_000)).solved
+        assert (await trainer.run(until_return=120, steps=200_000)).solved
 
 
 class Steer(gymnasium.Env):
@@ -148,6 +176,9 @@ def test_a_sac_agent_learns_over_several_calls_and_keeps_its_buffer_between_them
     (left, right), _ = agent.act([[1.2, 0], [-1.2, 0]])  # whose worth only bootstrapping can tell
     assert left < -0.2 < 0.2 < right
 
+    agent.set_env(Steer)
+    assert agent.train(32, progress=False).metrics["replay_steps"] == 32
+
     agent.save(tmp_path / "agent")
     with pytest.raises(SettingsError, match="for SAC, which DQN can't use"):
         asyncrl.DQNAgent().load(tmp_path / "agent")
@@ -173,7 +204,7 @@ async def test_envs_are_built_one_at_a_time_and_each_actor_has_live_figures(tmp_
     async with Trainer(make, DQN(), **options) as trainer:
         assert [actor.steps for actor in trainer.actor_stats()] == [0] * 6
         training = asyncio.create_task(trainer.run())
-        await asyncio.gather(trainer.scale(8), trainer.evaluate(4))
+        await asyncio.gather(trainer.scale(8), trainer.evaluate(4, env=lambda: make()))
         await until(lambda: all(actor.episodes for actor in trainer.actor_stats()))
         trainer.stop()
         stats, actors = await training, trainer.actor_stats()

@@ -138,7 +138,7 @@ class Crew:
 
     async def resume(self) -> None:
         self._dispatcher.running = self._fault is None
-        self._tally.set_running(True)
+        self._tally.clock.start()
         self._uplink.holding = False
         self._uplink.send_due()
         self._dispatcher.wake()
@@ -153,7 +153,7 @@ class Crew:
             for actor in [*self._actors, *self._leavers]:
                 while not (actor.is_waiting or actor.gone.is_set() or self._fault):
                     await anyio.sleep(0.001)
-        self._tally.set_running(False)
+        self._tally.clock.stop()
         self._collect()
         self._collector.recorder.flush()
         self._uplink.holding = True

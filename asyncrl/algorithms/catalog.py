@@ -7,10 +7,12 @@ from typing import Any
 from asyncrl.algorithms.base import Algorithm
 from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.impala import IMPALA
+from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.sac import SAC
 from asyncrl.algorithms.schedule import Schedule
 from asyncrl.errors import SettingsError
+from asyncrl.models.config import CUSTOM, Head
 
 ALGORITHMS: dict[str, type[PPO | IMPALA | DQN | SAC]] = {
     "ppo": PPO,
@@ -26,10 +28,9 @@ def describe_algorithm(algorithm: Algorithm) -> dict[str, Any]:
     built_in = (name for name, known in ALGORITHMS.items() if known is kind)
     names = [field.name for field in fields(kind)] if is_dataclass(kind) else []
     values = {name: _plain(getattr(algorithm, name)) for name in names}
-    title = next(built_in, f"{kind.__module__}.{kind.__name__}")
-    if values.pop("processor", None) is not None:  # code, which is never stored
-        title += " with your own processor"
-    return {"algo": title, "algorithm": values}
+    if values.pop("processor", None) is not None:  # code is never stored
+        values["processor"] = CUSTOM
+    return {"algo": next(built_in, f"{kind.__module__}.{kind.__name__}"), "algorithm": values}
 
 
 def algorithm_from(description: Mapping[str, Any]) -> Algorithm:
@@ -40,7 +41,12 @@ def algorithm_from(description: Mapping[str, Any]) -> Algorithm:
             f"algo is {name!r}, but only {', '.join(ALGORITHMS)} are built in; "
             "pass any other to Trainer yourself"
         )
-    known = {field.name for field in fields(ALGORITHMS[name])} - {"processor"}
+    if description["algorithm"].get("processor") == CUSTOM:
+        raise SettingsError(
+            "this run has your own processor, whose code a checkpoint never holds; pass its "
+            f"algorithm again, as in {name.upper()}(processor=...)"
+        )
+    known = {field.name for field in fields(ALGORITHMS[name])}
     if unknown := sorted(description["algorithm"].keys() - known):
         raise SettingsError(f"{name} has no {' or '.join(unknown)}")
     values: dict[str, Any] = {
@@ -48,6 +54,10 @@ def algorithm_from(description: Mapping[str, Any]) -> Algorithm:
         for key, value in description["algorithm"].items()
     }
     return ALGORITHMS[name](**values)
+
+
+def head_for(algorithm: Algorithm) -> Head:
+    return algorithm.head if isinstance(algorithm, OffPolicy) else "distribution"
 
 
 def _plain(value: Any) -> Any:

@@ -6,8 +6,9 @@ for, a different epsilon in each env (Horgan et al. 2018).
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.schedule import Schedule, require_rate
@@ -56,15 +57,17 @@ class DQN(OffPolicy):
         for name in ("double", "dueling"):
             require_one_of(name, getattr(self, name), (True, False))
 
-    def require_for(self, spaces: Spaces, model: Model) -> None:
-        super().require_for(spaces, model)
+    def require_for(self, spaces: Spaces, model: Model, resumed: Mapping[str, Any]) -> None:
+        super().require_for(spaces, model, resumed)
         actions = Actions(spaces.action_space)
-        if (actions.indices, actions.reals) != (1, 0):
+        if not actions.is_one_choice:
             others = "SAC or PPO" if actions.are_bounded_reals else "PPO"
             raise SettingsError(
                 f"DQN makes one Discrete choice, but the action space is {actions.space!s:.200}; "
                 f"use {others}"
             )
+        if resumed.get("dueling", self.dueling) != self.dueling:
+            raise SettingsError(f"the checkpoint's network has dueling={not self.dueling}; keep it")
 
     def build(self, spaces: Spaces, model: Model, device: torch.device) -> QNetwork:
         from asyncrl.models.action_values import QNetwork

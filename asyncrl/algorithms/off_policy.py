@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 ROUND_UPDATES, ROUND_STEPS = 32, 4096
 LONGEST_PUSH = 32
 LONGEST_WINDOW = 1000
+RATIOS = (1e-6, 1000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,35 +47,32 @@ class OffPolicy(ABC):
     importance_exponent: float | Schedule = 0.5
 
     def __post_init__(self) -> None:
-        for name in ("n_step", "batch_size", "warmup_steps", "sync_interval"):
+        for name in ("n_step", "batch_size", "sync_interval"):
             require_int(name, getattr(self, name))
+        require_int("warmup_steps", self.warmup_steps, 0)
         for name in ("buffer_size", "samples_per_push"):
             if getattr(self, name) is not None:
                 require_int(name, getattr(self, name))
         for name in ("gamma", "priority_exponent"):
             require_number(name, getattr(self, name), 0, 1)
         require_number("n_step", self.n_step, 1, LONGEST_WINDOW)
-        require_number("replay_ratio", self.replay_ratio, above=0)
+        require_number("replay_ratio", self.replay_ratio, *RATIOS)
         require_rate("importance_exponent", self.importance_exponent, positive=False, most=1)
         require_one_of("prioritized", self.prioritized, (True, False))
         if self.processor is not None and not callable(self.processor):
             raise SettingsError(f"processor must be a function, not {self.processor!r:.80}")
-        if self.buffer_size is not None and self.warmup_steps > self.buffer_size:
-            raise SettingsError(
-                f"warmup_steps ({self.warmup_steps}) can't exceed buffer_size ({self.buffer_size})"
-            )
 
     def plan(self, envs: int, model: Model) -> Plan:
         """Credit keeps the actors within two rounds, which is what holds the replay ratio."""
         between_syncs = self.sync_interval / self.replay_ratio  # in steps
-        rounds = math.ceil(max(self.sync_interval / ROUND_UPDATES, between_syncs / ROUND_STEPS))
-        rounds = min(rounds, math.ceil(between_syncs))
+        longest = max(min(ROUND_UPDATES / self.replay_ratio, ROUND_STEPS), 1)
+        rounds = math.ceil(between_syncs / longest)
         steps = math.ceil(between_syncs / rounds)
         push = min(max(steps // envs, 1), LONGEST_PUSH)
         return Plan(self.samples_per_push or push, steps, publish_every=rounds)
 
-    def require_for(self, spaces: Spaces, model: Model) -> None:
-        """Refuse what it can't learn, before any process is started."""
+    def require_for(self, spaces: Spaces, model: Model, resumed: Mapping[str, Any]) -> None:
+        """Refuse what it can't learn, or can't go on from with the `resumed` hyperparameters."""
         name = type(self).__name__
         if model.memory:
             raise SettingsError(

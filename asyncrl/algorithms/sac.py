@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.schedule import Schedule, require_rate
@@ -41,11 +42,11 @@ class SAC(OffPolicy):
         if self.target_entropy is not None:
             require_number("target_entropy", self.target_entropy)
 
-    def require_for(self, spaces: Spaces, model: Model) -> None:
-        super().require_for(spaces, model)
+    def require_for(self, spaces: Spaces, model: Model, resumed: Mapping[str, Any]) -> None:
+        super().require_for(spaces, model, resumed)
         actions = Actions(spaces.action_space)
         if not actions.are_bounded_reals:
-            others = "DQN or PPO" if (actions.indices, actions.reals) == (1, 0) else "PPO"
+            others = "DQN or PPO" if actions.is_one_choice else "PPO"
             raise SettingsError(
                 "SAC chooses within Boxes that have finite bounds, but the action space is "
                 f"{actions.space!s:.200}; use {others}"

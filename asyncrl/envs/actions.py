@@ -79,6 +79,7 @@ class Actions:
                 self.logits = sum(sizes)
         self.indices = len(sizes)
         self.parameters = self.logits + 2 * self.reals  # of a distribution over them
+        self.is_one_choice = self.indices == 1 and not self.reals
         self.are_bounded_reals = not sizes and all(part.is_bounded for part in self.parts)
         self.choices: list[Choices] = []
         logit = column = 0

@@ -9,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from asyncrl.envs.actions import MASK
 from asyncrl.envs.adapters import resolved
+from asyncrl.envs.proxy import Proxy
 
 METHOD = "action_masks"
 
@@ -30,28 +31,25 @@ def with_masks_in_info(env: Any) -> Any:
     return _AsyncMasked(env) if inspect.iscoroutinefunction(env.step) else _Masked(env)
 
 
-class _Masked:
+class _Masked(Proxy):
     def __init__(self, env: Any) -> None:
-        self._env = env
+        super().__init__(env)
         self._mask: Any = mask_method(env)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
-
     def reset(self, **arguments: Any) -> Any:
-        return _with_mask(self._env.reset(**arguments), self._mask())
+        return _with_mask(self.env.reset(**arguments), self._mask())
 
     def step(self, action: Any) -> Any:
-        return _with_mask(self._env.step(action), self._mask())
+        return _with_mask(self.env.step(action), self._mask())
 
 
 class _AsyncMasked(_Masked):
     async def reset(self, **arguments: Any) -> Any:
-        result = await resolved(self._env.reset(**arguments))
+        result = await resolved(self.env.reset(**arguments))
         return _with_mask(result, await resolved(self._mask()))
 
     async def step(self, action: Any) -> Any:
-        return _with_mask(await self._env.step(action), await resolved(self._mask()))
+        return _with_mask(await self.env.step(action), await resolved(self._mask()))
 
 
 def _with_mask(result: Any, mask: Any) -> Any:

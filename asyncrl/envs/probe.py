@@ -25,17 +25,18 @@ from asyncrl.envs.source import (
 )
 from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.teams import team_spaces
+from asyncrl.envs.turns import Turns
 from asyncrl.envs.vectors import resets_on_request
 from asyncrl.errors import SettingsError
 from asyncrl.tasks import natively, off_loop
 
 
-async def probe(env: EnvLike, central: bool = False) -> EnvSource:
+async def probe(env: EnvLike, central: bool = False, turns: Turns | None = None) -> EnvSource:
     """Build one env, look at it and close it. With `central`, its state is wanted too."""
-    return await natively(partial(_probe, env, central))
+    return await natively(partial(_probe, env, central, turns))
 
 
-async def _probe(env: EnvLike, central: bool) -> EnvSource:
+async def _probe(env: EnvLike, central: bool, turns: Turns | None) -> EnvSource:
     factory, name = factory_of(env), label_of(env)
     env_id = env if isinstance(env, str) else None
     with blamed_on(name):
@@ -47,7 +48,7 @@ async def _probe(env: EnvLike, central: bool) -> EnvSource:
                 make = partial(factory, leases[0].resource)
             elif env_id and ":" not in env_id:  # a factory may need the running loop
                 make = partial(off_loop, factory)  # it may import a simulator, which is slow
-            built = await build(make, stack)
+            built = await build(make, stack, turns)
             name = env_id or built_name(built)
             with blamed_on(name):
                 return await _describe(built, name, env_id, factory, central)

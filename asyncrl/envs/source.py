@@ -60,8 +60,7 @@ class EnvSource:
                 envs = []
                 for index in range(self.builds(len(rows))):
                     factory = partial(self.factory, *(leases[index] if leases else ()))
-                    async with self.turns.take() if self.turns else nullcontext():
-                        env = await build(factory, stack, must_close=bool(leases))
+                    env = await build(factory, stack, self.turns, must_close=bool(leases))
                     envs.append(with_masks_in_info(env) if self.has_mask_method else env)
                 if self.is_team:
                     yield TeamEnv(envs[0], board, rows[0], options)
@@ -123,9 +122,12 @@ def blamed_on(name: str) -> Iterator[None]:
         raise EnvError(f"env {name} awaited something that had been cancelled") from error
 
 
-async def build(factory: Callable[[], Any], stack: AsyncExitStack, must_close: bool = False) -> Any:
+async def build(
+    factory: Callable[[], Any], stack: AsyncExitStack, turns: Turns | None, must_close: bool = False
+) -> Any:
     """An env that `stack` closes. With `must_close`, failing to is an error even when cancelled."""
-    env = await resolved(factory())
+    async with turns.take() if turns else nullcontext():
+        env = await resolved(factory())
     identity = id(getattr(env, "unwrapped", env))
     if identity in _in_use:
         raise SettingsError(

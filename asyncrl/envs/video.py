@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncrl.envs.proxy import Proxy
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import SettingsError, require_extra
 
@@ -80,14 +81,11 @@ class _Film:
             self._writer.close()
 
 
-class _Filmed:
+class _Filmed(Proxy):
     def __init__(self, env: Any, film: _Film) -> None:
-        self.env = env
+        super().__init__(env)
         self._film = film
         self._rate = getattr(env, "metadata", {}).get("render_fps") or FRAMES_PER_SECOND
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.env, name)
 
     def reset(self, **arguments: Any) -> Any:
         return self._shoot(self.env.reset(**arguments))

@@ -14,10 +14,12 @@ from gymnasium.spaces import Box
 
 from asyncrl.arrays import Array
 from asyncrl.envs.layout import Layout
+from asyncrl.models.config import image_axes
 
 DEEPEST_STACK = 32
 SMALLEST_FRAME = 64  # in bytes; the numbers of smaller ones would take as much room as they save
 COLOURS = 3
+NUMBER_BYTES = 4
 BLOCK_BYTES = 1 << 26  # saved or loaded at a time
 
 
@@ -32,6 +34,10 @@ class Part(NamedTuple):
     @property
     def frame_bytes(self) -> int:
         return self.outer * self.inner
+
+    def bytes_per_step(self, new_frames: float) -> float:
+        """Those frames, their places in the free list, and the numbers of two stacks."""
+        return new_frames * (self.frame_bytes + NUMBER_BYTES) + 2 * self.depth * NUMBER_BYTES
 
     def of(self, rows: Array) -> Array:
         """A view of this part of each row."""
@@ -51,11 +57,9 @@ def parts_of(layout: Layout) -> list[Part]:
         span, shape, item = layout.slots[leaf.name].span, leaf.shape, leaf.dtype.itemsize
         if not isinstance(leaf.space, Box) or len(shape) < 2:
             continue
-        first = Part(span, 1, shape[0], math.prod(shape[1:]) * item)
-        last = Part(span, math.prod(shape[:-1]), shape[-1], item)
-        # Parting a picture's colours, which lie side by side, would only cost time.
-        is_last = shape[-1] != COLOURS and 1 < shape[-1] < shape[0] == shape[1]
-        stack = last if is_last or (shape[0] > DEEPEST_STACK and shape[-1] != COLOURS) else first
+        stack = Part(span, 1, shape[0], math.prod(shape[1:]) * item)
+        if len(shape) == 3 and image_axes(shape) == (0, 1) and shape[-1] not in (1, COLOURS):
+            stack = Part(span, math.prod(shape[:-1]), shape[-1], item)
         if stack.depth <= DEEPEST_STACK and stack.frame_bytes >= SMALLEST_FRAME:
             add_plain(span.start)
             parts.append(stack)
@@ -87,8 +91,7 @@ class Frames:
     @property
     def bytes_per_step(self) -> float:
         """As the steps so far suggest; before there are any, the least possible."""
-        frames = self._new_frames / self._steps if self._steps else 1
-        return frames * (self._part.frame_bytes + 4) + 8 * self._part.depth
+        return self._part.bytes_per_step(self._new_frames / self._steps if self._steps else 1)
 
     def add(
         self, places: Array, previous: Array, observed: Array, reached: Array, terminated: Array

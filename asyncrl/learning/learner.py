@@ -12,7 +12,6 @@ from typing import Self
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.arrays import Array
 from asyncrl.learning.config import LearnerConfig
-from asyncrl.learning.replay import Replay
 from asyncrl.learning.replay_file import read_replay, write_replay
 from asyncrl.models.checkpoint import Checkpoint, acting_weights
 from asyncrl.reporting.stats import LearnerReport
@@ -38,7 +37,6 @@ class Learner:
 
         self._config = config
         self._trainee = (Replayer if isinstance(config.algorithm, OffPolicy) else Trainee)(config)
-        self._replay: Replay | None = getattr(self._trainee, "replay", None)
         self._socket = socket
         self._queue = SegmentQueue()
         self._hub = Hub(socket.send, self._queue.put)
@@ -119,12 +117,12 @@ class Learner:
         await self.restore(tensors)
 
     async def save_replay(self, path: Path, stamp: str) -> None:
-        if self._replay is not None:
-            write_replay(self._replay, path, stamp)
+        if self._trainee.replay is not None:
+            write_replay(self._trainee.replay, path, stamp)
 
     async def load_replay(self, path: Path, stamp: str) -> None:
-        if self._replay is not None:
-            read_replay(self._replay, path, stamp)
+        if self._trainee.replay is not None:
+            read_replay(self._trainee.replay, path, stamp)
 
     def _exchange(self) -> None:
         self._socket.drain(self._receive)

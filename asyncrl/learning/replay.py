@@ -15,6 +15,8 @@ from asyncrl.wire.segments import Segments
 USUAL_STEPS, USUAL_BYTES = 1_000_000, 4_000_000_000
 MOST_STEPS = 2**31 - 1
 SHARE_OF_MEMORY = 0.9
+STEP_BYTES = 4 + 1 + 4  # of a reward, a termination and a link
+PRIORITY_BYTES = 9  # with its share of the tree
 COLUMNS = ("action", "reward", "terminated")
 
 
@@ -34,10 +36,9 @@ class Replay:
         self._budget = SHARE_OF_MEMORY * free_bytes
         self._rng = np.random.default_rng(seed)
         actions, parts = layout.actions, parts_of(layout)
-        self._step_bytes = 8 * actions.indices + 4 * actions.reals + 9
-        self._step_bytes += 9 * (priority_exponent is not None)
-        self._frames = [Frames(part, 0, 0) for part in parts]
-        self._require_room()
+        self._step_bytes = 8 * actions.indices + 4 * actions.reals + STEP_BYTES
+        self._step_bytes += 0 if priority_exponent is None else PRIORITY_BYTES
+        self._require_room(sum(part.bytes_per_step(1) for part in parts))
         self._frames = [Frames(part, self.capacity, free_bytes) for part in parts]
         self._columns: dict[str, Array] = {}
         self._next = np.empty(self.capacity, np.int32)  # the place of the step after, or -1
@@ -56,7 +57,7 @@ class Replay:
             head, segments = segments.split(self.capacity)
             self._add(head)
         self._add(segments)
-        self._require_room()
+        self._require_room(self._observation_bytes())
 
     def sample(self, batches: int, size: int) -> Array:
         """Places, as [batches, size]."""
@@ -109,7 +110,7 @@ class Replay:
             self.priorities.set(places, arrays["priority"][-steps:])
         for index, frames in enumerate(self._frames):
             for _ in frames.load(f"part.{index}", arrays, steps):
-                self._require_room()
+                self._require_room(self._observation_bytes())
         self.added = steps
 
     def _add(self, segments: Segments) -> None:
@@ -166,10 +167,13 @@ class Replay:
             frames.read(places, rows, after)
         return rows
 
-    def _require_room(self) -> None:
-        """Refuse a buffer that will outgrow the memory, as soon as that can be told."""
-        each = self._step_bytes + sum(frames.bytes_per_step for frames in self._frames)
-        needed = max(each * self.capacity, sum(frames.bytes for frames in self._frames))
+    def _observation_bytes(self) -> float:
+        """Per step of the full buffer, as far as can be told now."""
+        held = sum(frames.bytes for frames in self._frames)
+        return max(sum(frames.bytes_per_step for frames in self._frames), held / self.capacity)
+
+    def _require_room(self, observation_bytes: float) -> None:
+        needed = (self._step_bytes + observation_bytes) * self.capacity
         if needed > self._budget or self.capacity > MOST_STEPS:
             fits = min(int(self.capacity * self._budget / needed), MOST_STEPS)
             raise SettingsError(

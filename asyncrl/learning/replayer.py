@@ -1,7 +1,7 @@
 """A trainee that keeps its steps in a replay buffer, and learns from samples of them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from asyncrl.learning.memory import free_bytes
 from asyncrl.learning.replay import Replay
 from asyncrl.learning.trainee import Metrics, Trainee
 from asyncrl.models.batch import ReplayBatch
+from asyncrl.models.checkpoint import TARGET
 from asyncrl.models.inputs import Tensors, split
 from asyncrl.wire.segments import Segments
 
@@ -29,12 +30,13 @@ PRIORITIZED_BATCHES_PER_DRAW = 8  # priorities are renewed only between draws
 class Replayer(Trainee):
     _algorithm: OffPolicy
     _network: Any
+    replay: Replay
 
     def __init__(self, config: LearnerConfig) -> None:
         super().__init__(config)
         algorithm, self._layout = self._algorithm, self._network.policy.layout
         exponent = algorithm.priority_exponent if algorithm.prioritized else None
-        self.replay: Replay = Replay(
+        self.replay = Replay(
             self._layout, algorithm.buffer_size, exponent, free_bytes(), config.seed
         )
         self._per_draw = max(BYTES_PER_DRAW // (algorithm.batch_size * self._layout.bytes), 1)
@@ -48,7 +50,8 @@ class Replayer(Trainee):
         algorithm, limit = self._algorithm, self._reward_limit
         self.trained_steps += len(segments)
         self.replay.add(replace(segments, reward=segments.reward.clip(-limit, limit)))
-        earning = min(max(self.replay.added - algorithm.warmup_steps, 0), len(segments))
+        warmup_steps = min(algorithm.warmup_steps, self.replay.capacity)
+        earning = min(max(self.replay.added - warmup_steps, 0), len(segments))
         due = math.floor(algorithm.replay_ratio * self.trained_steps)
         due -= math.floor(algorithm.replay_ratio * (self.trained_steps - earning))
 
@@ -63,6 +66,11 @@ class Replayer(Trainee):
 
         self._attempt(learn)
         self.updates += due
+
+    def load(self, tensors: Mapping[str, Array]) -> None:
+        """Where the tensors lack a target's weights, it starts from those that it follows."""
+        copies = {TARGET + name: t for name, t in tensors.items() if TARGET + name in self._live}
+        super().load({**copies, **tensors})
 
     def _draw(self, batches: int, updates: int) -> Iterator[ReplayBatch]:
         """Batches, whose errors become priorities when all have been learned from."""

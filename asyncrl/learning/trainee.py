@@ -8,6 +8,7 @@ import torch
 from asyncrl.arrays import Array, every
 from asyncrl.errors import CheckpointError, LearnerError, SettingsError
 from asyncrl.learning.config import LearnerConfig
+from asyncrl.learning.replay import Replay
 from asyncrl.models.batch import Batch
 from asyncrl.models.checkpoint import ACTING
 from asyncrl.wire.segments import Segments
@@ -20,6 +21,8 @@ Metrics = Mapping[str, torch.Tensor | float]
 
 class Trainee:
     """Learns from each batch of steps once."""
+
+    replay: Replay | None = None
 
     def __init__(self, config: LearnerConfig) -> None:
         torch.manual_seed(config.seed)

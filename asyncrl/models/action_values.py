@@ -1,7 +1,7 @@
 """Networks that learn the values of actions, each with a slower copy of itself for its targets."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from itertools import pairwise
 from typing import Self
@@ -31,12 +31,13 @@ class _WithTarget(nn.Module):
         """Move the target this share of the way to the network."""
         torch._foreach_lerp_(self._followers, self._leaders, share)
 
-    def _complete(self, device: torch.device, *groups: Iterable[nn.Parameter]) -> Self:
-        """Add an optimiser with a learning rate for each group. Returns the target."""
-        target = deepcopy(self.to(device)).requires_grad_(False)
-        self._leaders: list[Tensor] = list(self.parameters())
+    def _copy(self, *unused: str) -> Self:
+        """A target that follows the weights as they are now, less these submodules."""
+        target = deepcopy(self).requires_grad_(False)
+        for name in unused:
+            target.set_submodule(name, nn.Identity())
         self._followers: list[Tensor] = list(target.parameters())
-        self.optimizer = Adam(*groups)
+        self._leaders: list[Tensor] = [self.get_parameter(n) for n, _ in target.named_parameters()]
         return target
 
 
@@ -50,7 +51,8 @@ class QNetwork(_WithTarget):
         if dueling:
             sizes = [policy.size, *policy.hidden, 1]
             self.state_value = MLP(sizes, model.nonlinearity, 0.01, policy.gives_indices)
-        self.target = self._complete(device, self.parameters())
+        self.target = self.to(device)._copy("policy.inputs")
+        self.optimizer = Adam(self.parameters())
 
     def preferences(self, inputs: Tensors) -> Tensor:
         """`values`, less a constant for each row."""
@@ -99,9 +101,10 @@ class SoftActorCritic(_WithTarget):
         hidden = policy.hidden or model.usual_hidden
         sizes = [policy.size + policy.layout.actions.reals, *hidden, 1]
         self.critics = Twins(sizes, model.nonlinearity)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
+        self.target = self.to(device)._copy("policy.inputs", "policy.actor")
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature), device=device))
         rest = (p for name, p in self.named_parameters() if not name.startswith("policy.actor."))
-        self.target = self._complete(device, policy.actor.parameters(), rest)
+        self.optimizer = Adam(policy.actor.parameters(), rest)
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Actions from -1 to 1, [rows, reals], and their log-probabilities, with gradients."""

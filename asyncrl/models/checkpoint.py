@@ -23,7 +23,7 @@ from asyncrl.models.policy import Policy
 FORMAT_VERSION = 1
 LATEST = "latest.safetensors"  # in a run folder
 REPLAY = "replay.npz"  # beside the checkpoint that it belongs to
-ACTING = "policy."
+ACTING, TARGET = "policy.", "target."
 _LEARNED_BY = {"distribution": "PPO or IMPALA", "values": "DQN", "squashed": "SAC"}
 
 Place = PathLike | IO[bytes]  # a file, a run folder or a binary stream
@@ -130,19 +130,9 @@ class Checkpoint:
                 place.write(data)
             return
         file = _file_at(place)
-        if (
-            file.name == LATEST
-            and file != Path(place).expanduser()
-            and self._is_of_another_run(file)
-        ):
-            raise CheckpointError(f"{file.parent} holds another run; name a file, or a new folder")
+        if file.name == LATEST and file != Path(place).expanduser():
+            require_own_folder(file.parent, self.about.get("run_id"))
         write_atomically(file, data)
-
-    def _is_of_another_run(self, file: Path) -> bool:
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            theirs = _description(file.read_bytes())["about"]["run_id"]
-            return bool(theirs != self.about.get("run_id"))
-        return False
 
     def require_head(self, head: Head) -> None:
         if self.model.head != head:
@@ -156,9 +146,18 @@ class Checkpoint:
             raise SettingsError(f"{self.name} is for {self.spaces}, not {spaces}")
         if model is None or (self.model.is_custom and model == Model(encoder=model.encoder)):
             return  # a module alone leaves the rest of the model to the checkpoint
-        held, wanted = self.model.describe(), replace(model, head=self.model.head).describe()
+        held, wanted = (
+            each.describe() | {"activation": each.nonlinearity}
+            for each in (self.model, replace(model, head=self.model.head))
+        )
         if differences := [f"{k}={held[k]!r}" for k in held if held[k] != wanted[k]]:
             raise SettingsError(f"{self.name} holds a different model: {', '.join(differences)}")
+
+
+def require_own_folder(folder: Path, run_id: object) -> None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if _description((folder / LATEST).read_bytes())["about"]["run_id"] != run_id:
+            raise CheckpointError(f"{folder} holds another run; save somewhere else")
 
 
 def acting_weights(tensors: Mapping[str, Array]) -> dict[str, Array]:

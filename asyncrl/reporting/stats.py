@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from asyncrl.reporting.metrics import Metrics
+from asyncrl.reporting.stopwatch import Stopwatch
 
 RECENT_EPISODES = 100
 RATE_SECONDS = 2.0  # the window of `steps_per_second`
@@ -116,8 +116,7 @@ class Ledger:
         self._learner = LearnerReport()
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._crashed = False
-        self._seconds = 0.0  # in finished runs
-        self._run_started: float | None = None
+        self._clock = Stopwatch()
         self._progress: deque[tuple[float, int]] = deque(maxlen=256)  # seconds, trained steps
         self._past = History()
         self._lost_in_the_past = 0
@@ -131,7 +130,7 @@ class Ledger:
         self._past = replace(past, steps=max(past.steps, accounted))
         self._lost_in_the_past = self._past.steps - accounted
         self._returns.extend(past.recent_returns)
-        self._seconds, self.evaluation_return = past.seconds, past.evaluation_return
+        self._clock, self.evaluation_return = Stopwatch(past.seconds), past.evaluation_return
         for name, total in past.counters.items():
             self.metrics.count(name, total)
 
@@ -157,12 +156,12 @@ class Ledger:
 
     def start_run(self) -> None:
         self.solved = False
-        self._run_started = time.monotonic()
+        self._clock.start()
         self._progress.clear()
-        self._progress.append((self._seconds, self._learner.trained_steps))
+        self._progress.append((self._clock.seconds, self._learner.trained_steps))
 
     def end_run(self) -> None:
-        self._seconds, self._run_started = self._now(), None
+        self._clock.stop()
 
     def note_crew(self, index: int, report: CrewReport) -> None:
         new_episodes = report.episodes - self._crews[index].episodes
@@ -175,8 +174,8 @@ class Ledger:
         self._crews[index] = report
 
     def note_learner(self, report: LearnerReport) -> None:
-        if report.trained_steps > self._learner.trained_steps and self._run_started is not None:
-            now, progress = self._now(), self._progress
+        if report.trained_steps > self._learner.trained_steps and self._clock.is_running:
+            now, progress = self._clock.seconds, self._progress
             progress.append((now, report.trained_steps))
             while len(progress) > 2 and progress[1][0] < now - RATE_SECONDS:
                 progress.popleft()
@@ -200,7 +199,7 @@ class Ledger:
         drops["failed_update"] += learner.dropped_steps
         acting = [crew for crew in crews if crew.steps] or crews
         since, trained_then = self._progress[0] if self._progress else (0.0, learner.trained_steps)
-        seconds = self._now()
+        seconds = self._clock.seconds
         steps = self._past.steps + sum(crew.steps for crew in crews)
         pending = sum(crew.pending_steps for crew in crews) + learner.pending_steps
         lost = self._lost_in_the_past
@@ -245,8 +244,3 @@ class Ledger:
                     ActorStats(identity, process, envs, steps, episodes, mean_return, seconds, rate)
                 )
         return everyone
-
-    def _now(self) -> float:
-        if self._run_started is None:
-            return self._seconds
-        return self._seconds + time.monotonic() - self._run_started

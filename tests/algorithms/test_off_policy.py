@@ -236,6 +236,14 @@ def test_a_squashed_policy_acts_alike_in_numpy_torch_and_onnx(tmp_path):
     assert parameters[:, 2:].max() == 2
 
 
+def test_a_target_starts_from_a_policy_that_is_loaded_alone():
+    trainee = Pupil(DQN(), Spaces(VECTOR, Discrete(2))).trainee
+    acting = {name: t + 1 for name, t in trainee.tensors.items() if name.startswith("policy.")}
+    trainee.load(acting)
+    name = "policy.actor.layers.1"
+    np.testing.assert_array_equal(trainee.tensors[f"target.{name}"], acting[name])
+
+
 def test_epsilon_is_one_while_warming_up_and_then_follows_its_schedule():
     algorithm = DQN(warmup_steps=100, epsilon=Schedule({0: 0.5, 500: 0}))
     pupil, seen = Pupil(algorithm, Spaces(Discrete(2), Discrete(2))), []
@@ -303,10 +311,10 @@ async def test_what_it_cannot_serve_names_an_algorithm_that_can(
     [
         (DQN, {"epsilon": Schedule({0: 2})}),
         (DQN, {"n_step": 10**6}),
-        (DQN, {"buffer_size": 10}),
+        (DQN, {"buffer_size": 0}),
         (DQN, {"processor": "n-step"}),
         (DQN, {"double": 1}),
-        (SAC, {"replay_ratio": 0}),
+        (SAC, {"replay_ratio": 1e-320}),
         (SAC, {"tau": 0}),
         (SAC, {"samples_per_push": 0}),
         (SAC, {"importance_exponent": 1.5}),

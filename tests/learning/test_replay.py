@@ -23,7 +23,7 @@ SPACES = {
     "Discrete": Discrete(1000),
     "vector": Box(0, 1, (3,), np.float64),
     "stack first": Box(0, 255, (4, 8, 8), np.uint8),
-    "stack last": Box(0, 1, (6, 6, 2)),
+    "stack last": Box(0, 1, (5, 6, 2)),
     "colour stack": Box(0, 255, (9, 8, 8), np.uint8),
     "nested": Dict(
         a=MultiBinary(3),
@@ -34,7 +34,7 @@ SPACES = {
 }
 SHIFTS = {
     (4, 8, 8): (0, 1),
-    (6, 6, 2): (2, 1),
+    (5, 6, 2): (2, 1),
     (9, 8, 8): (0, 3),
     (3, 9, 9): (0, 1),
     (2, 20): (0, 1),
