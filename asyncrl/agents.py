@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import anyio
-import cloudpickle
 import numpy as np
 from anyio.from_thread import start_blocking_portal
 
@@ -22,9 +21,8 @@ from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.sac import SAC
 from asyncrl.arrays import Array
-from asyncrl.envs.pool import Pool
+from asyncrl.envs.instances import copied, is_instance, lent
 from asyncrl.envs.probe import probe
-from asyncrl.envs.proxy import Borrowed
 from asyncrl.envs.source import EnvLike
 from asyncrl.errors import (
     ObservationError,
@@ -182,11 +180,11 @@ class _TrainingAgent(BaseAgent):
     def set_env(self, env: Any) -> None:
         """Train on this id, factory or env from now on, and forget what is of the last one."""
         placement: dict[str, Any] = {"actors": self._env_num}
-        if hasattr(env, "step") and not isinstance(env, type):
+        if is_instance(env):
             if (self._env_num or 1) > 1 and not hasattr(env, "num_envs"):
-                env = partial(cloudpickle.loads, _pickled(env))
+                env = copied(env)
             else:
-                env, placement = Pool(Borrowed, [env]), {"processes": 0}
+                env, placement = lent(env), {"processes": 0}
         if self._checkpoint is not None:
             self._checkpoint.require_for(_blocking(partial(probe, env)).spaces, None)
             if self._env is not None:
@@ -257,16 +255,6 @@ class SACAgent(_TrainingAgent):
     """An agent that learns real actions by SAC. It keeps its replay buffer between calls."""
 
     _kind = SAC
-
-
-def _pickled(env: Any) -> bytes:
-    try:
-        data: bytes = cloudpickle.dumps(env)
-    except Exception as error:
-        raise SettingsError(
-            f"env_num needs copies of the env, which can't be made ({error}); pass a factory"
-        ) from error
-    return data
 
 
 def _blocking(call: Callable[[], Awaitable[T]]) -> T:

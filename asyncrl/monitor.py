@@ -64,7 +64,7 @@ class Monitor:
         if self._folder is None:
             return
         async with self._saving:
-            checkpoint = await self.fleet.checkpoint()
+            checkpoint = await self.fleet.archive.checkpoint()
             await off_loop(checkpoint.write, self._folder.latest)
             settings = self.fleet.settings.describe() | dict(self._limits)
             await off_loop(self._folder.write_settings, settings)
@@ -74,7 +74,7 @@ class Monitor:
 
     async def save_replay(self) -> None:
         if self._folder is not None:
-            await self.fleet.save_replay(self._folder.path)
+            await self.fleet.archive.save_replay(self._folder.path)
 
     async def offer(self, checkpoint: Checkpoint, score: Score) -> None:
         """Keep it as the best checkpoint, if it is."""
@@ -90,7 +90,7 @@ class Monitor:
         fleet, logging = self.fleet, self._logging
         if not logging.evaluate_every or self._evaluated_at >= fleet.ledger.trained_steps:
             return
-        checkpoint = await fleet.checkpoint()
+        checkpoint = await fleet.archive.checkpoint()
         snapshot, episodes = (checkpoint.policy, checkpoint.version), logging.evaluation_episodes
         result = await fleet.evaluate(snapshot, episodes, seed=EVALUATION_SEED, cut=True)
         self._evaluated_at = checkpoint.about["trained_steps"]
@@ -137,7 +137,7 @@ class Monitor:
             self._sinks.append(TensorBoard(folder.path, self.fleet.ledger.trained_steps))
         if self._logging.wandb:
             self._sinks.append(
-                WeightsAndBiases(folder.path, self.fleet.run_id, settings.describe())
+                WeightsAndBiases(folder.path, self.fleet.archive.run_id, settings.describe())
             )
 
     def _write(self, folder: RunFolder, figures: Mapping[str, float]) -> None:

@@ -155,7 +155,7 @@ class Run(Goal):
         """None if the policy reaches `until_return`; else the trained steps to try again at."""
         assert self.until_return is not None
         fleet, stats = monitor.fleet, monitor.fleet.ledger.stats()
-        checkpoint = await fleet.checkpoint()
+        checkpoint = await fleet.archive.checkpoint()
         likely = stats.mean_return is not None and stats.mean_return >= self.until_return
         # Async episodes that all run at once take about as long as a screening would.
         at_once = fleet.source.is_async and stats.actors >= CONFIRMING_EPISODES

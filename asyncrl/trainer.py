@@ -189,7 +189,7 @@ class Trainer:
         """Write a checkpoint to a binary stream, or atomically to a file. Training goes on."""
 
         async def save() -> None:
-            await off_loop((await self._fleet.checkpoint()).write, path)
+            await off_loop((await self._fleet.archive.checkpoint()).write, path)
 
         await self._open_supervisor.run(save)
 
@@ -202,8 +202,8 @@ class Trainer:
         path = Path(folder).expanduser().absolute()
 
         async def save() -> None:
-            await off_loop(require_own_folder, path, self._fleet.run_id)
-            await self._fleet.save_replay(path)
+            await off_loop(require_own_folder, path, self._fleet.archive.run_id)
+            await self._fleet.archive.save_replay(path)
 
         await self._open_supervisor.run(save)
 

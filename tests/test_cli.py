@@ -45,6 +45,14 @@ def test_train_stops_at_the_threshold_and_eval_scores_the_result(tmp_path):
     assert float(re.search(r"mean return ([\d.]+) over 20 episodes", output)[1]) > 400
 
 
+def test_sac_trains_and_resumes_with_its_buffer(tmp_path):
+    first = "Pendulum-v1 --algo sac --hidden 8 --warmup-steps 64 --prioritized --steps 96"
+    for arguments in (first, "--resume --n-step 2 --steps 128"):
+        assert run(tmp_path, "train", *arguments.split(), "--run-dir", "run")[0] == 0
+    last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
+    assert (last["updates"], last["train/replay_steps"]) == (64, 128)
+
+
 def test_a_terminal_gets_a_live_display(tmp_path):
     ours, theirs = pty.openpty()
     arguments = ("train", "Pendulum-v1", "--steps", "5000", "--hidden", "8", "--run-dir", "run")

@@ -6,9 +6,8 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NoReturn, Self
 
 import anyio
@@ -16,7 +15,7 @@ import numpy as np
 
 from asyncrl.acting.crew import Crew, CrewConfig
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
-from asyncrl.algorithms.catalog import describe_algorithm
+from asyncrl.cluster.archive import Archive
 from asyncrl.cluster.process import KEEP_ALL_MEMORY, Local, Process, Service
 from asyncrl.cluster.roster import PooledRoster, Roster
 from asyncrl.envs.adapters import Options
@@ -27,12 +26,12 @@ from asyncrl.envs.turns import Turns
 from asyncrl.errors import ProcessError, UsageError
 from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.learner import Learner
-from asyncrl.models.checkpoint import ACTING, REPLAY, Checkpoint
+from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.models.policy import Policy
 from asyncrl.reporting.metrics import Metrics
-from asyncrl.reporting.stats import History, Ledger
+from asyncrl.reporting.stats import Ledger
 from asyncrl.settings import Settings
-from asyncrl.tasks import CLEANUP_SECONDS, gather, off_loop, race
+from asyncrl.tasks import CLEANUP_SECONDS, gather, race
 
 REPORT_SECONDS = 0.1
 MIN_EVALUATION_ENVS = 16
@@ -45,6 +44,7 @@ class Fleet:
 
     learner: Process[Learner]
     local: Crew
+    archive: Archive
 
     def __init__(
         self,
@@ -57,15 +57,14 @@ class Fleet:
         self.source = source
         self.settings = settings
         self.ledger = Ledger(settings.processes + 1, metrics)
-        self._last_checkpoint = start
-        about = start.about if start else {}
-        self.run_id = str(about.get("run_id") or secrets.token_hex(8))
+        self._start_from = start
         self._crews: list[Service[Crew]] = []
         basics = (self._crews, settings.limits.unresponsive, self._note_crew)
         each = source.builds(settings.envs_per_actor)
         self._roster = Roster(*basics) if pool is None else PooledRoster(*basics, pool, each)
+        resumed_at = start.about.get("trained_steps", 0) if start else 0
         # A resumed run must not replay the episodes that it began with.
-        self._seeds = np.random.default_rng([settings.seed, about.get("trained_steps", 0)])
+        self._seeds = np.random.default_rng([settings.seed, resumed_at])
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Self]:
@@ -128,12 +127,9 @@ class Fleet:
             await self.scale(settings.actors)
 
         await gather([partial(self.learner.open, Learner.open, config, []), build_envs])
-        if (start := self._last_checkpoint) is not None:
-            steps, updates = (start.about.get(name, 0) for name in ("trained_steps", "updates"))
-            await self.learner.call(Learner.resume, start.tensors, start.version, steps, updates)
-            if start.folder is not None and (stamp := start.about.get("replay")):
-                await self.learner.call(Learner.load_replay, start.folder / REPLAY, str(stamp))
-            self.ledger.resume(History(**start.about.get("history", {})), steps)
+        self.archive = Archive(self.learner, self.ledger, self.source, settings, self.snapshot)
+        if self._start_from is not None:
+            await self.archive.resume(self._start_from)
             await self.note_learner()
         address, device = await self.learner.call(Learner.describe)
         self.settings = replace(self.settings, device=device)
@@ -214,37 +210,6 @@ class Fleet:
         for service in (self.learner, *self._crews):
             if isinstance(service, Process):
                 service.kill(cause)
-
-    async def checkpoint(self) -> Checkpoint:
-        """The learner's state; or if it has died, its last checkpoint with its last policy."""
-        try:
-            data = await self.learner.call(Learner.checkpoint)
-            checkpoint = await off_loop(Checkpoint.from_bytes, data, self.settings.model)
-        except ProcessError:
-            (policy, version), stats = self.snapshot(), self.ledger.stats()
-            tensors = dict(self._last_checkpoint.tensors) if self._last_checkpoint else {}
-            tensors |= {ACTING + name: weight for name, weight in policy.weights.items()}
-            counts = {"trained_steps": stats.trained_steps, "updates": stats.updates}
-            checkpoint = Checkpoint(self.source.spaces, policy.model, tensors, version, counts)
-        about = {
-            "run_id": self.run_id,
-            "env_id": self.source.id,
-            **describe_algorithm(self.settings.algorithm),
-            **checkpoint.about,
-            "replay": self._stamp(checkpoint.about["trained_steps"]),
-            "history": asdict(self.ledger.history()),
-        }
-        self._last_checkpoint = replace(checkpoint, about=about, name="the checkpoint")
-        return self._last_checkpoint
-
-    async def save_replay(self, folder: Path) -> None:
-        """Write the replay buffer, if there is one. Call this between runs."""
-        stamp = self._stamp(self.ledger.trained_steps)
-        await self.learner.call(Learner.save_replay, folder / REPLAY, stamp)
-
-    def _stamp(self, trained_steps: int) -> str:
-        """What ties a replay buffer to the checkpoints of the same moment."""
-        return f"{self.run_id}:{trained_steps}"
 
     def snapshot(self) -> tuple[Policy, int]:
         """The newest policy that has arrived here, and its version."""

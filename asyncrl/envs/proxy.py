@@ -11,10 +11,3 @@ class Proxy:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
-
-
-class Borrowed(Proxy):
-    """An env that the user made, and so is the user's to close."""
-
-    def close(self) -> None:
-        pass
