@@ -58,38 +58,42 @@ class SAC(OffPolicy):
         return SoftActorCritic(spaces, model, device, self.initial_temperature)
 
     def update(self, network: SoftActorCritic, batch: ReplayBatch) -> dict[str, Tensor]:
-        """Each loss reaches only its own weights, so one backward pass serves all three."""
+        """The actor and the critics each learn from the other as it was, so both can at once."""
         import torch
 
+        @torch.no_grad()
+        def choose_next() -> tuple[Tensor, Tensor]:
+            return network.sample(network.features(batch.next_observation))
+
+        features = network.features(batch.observation)
+        next_choice = network.start(choose_next)
+        actor_metrics = network.start(lambda: self._judge_actor(network, features.detach()))
+
+        values = network.values(features, batch.action)
         with torch.no_grad():
             temperature, target = network.log_temperature.exp(), network.target
-            action, log_prob = network.sample(network.features(batch.next_observation))
+            action, log_prob = next_choice()
             next_values = target.values(target.features(batch.next_observation), action)
             soft_values = next_values.amin(0).addcmul_(temperature, log_prob, value=-1)
             targets = batch.reward.addcmul(batch.discount, soft_values)
+        loss = batch.squared_error(values, targets)
+        network.optimizer.differentiate(loss, network.CRITICS)
+        metrics = {"value_loss": loss, "temperature": temperature, **actor_metrics()}
 
-        features = network.features(batch.observation)
-        value_loss = batch.squared_error(network.values(features, batch.action), targets)
+        rates = (self.learning_rate, self.critic_learning_rate, self.critic_learning_rate)
+        network.optimizer.descend([Schedule.value(rate, batch.trained_steps) for rate in rates])
+        network.update_target(self.tau)
+        return metrics
 
-        features = features.detach()  # an encoder learns from the critics alone
+    def _judge_actor(self, network: SoftActorCritic, features: Tensor) -> dict[str, Tensor]:
+        """Find the gradients of the actor and the temperature."""
         action, log_prob = network.sample(features)
         values = network.values(features, action, frozen=True).min(0).values
-        policy_loss = (temperature * log_prob - values).mean()
+        loss = (network.log_temperature.detach().exp() * log_prob - values).mean()
+        network.optimizer.differentiate(loss, network.ACTOR)
 
         entropy = -log_prob.detach().mean()
         wanted = -action.shape[1] if self.target_entropy is None else self.target_entropy
-        temperature_loss = network.log_temperature * (entropy - wanted)
-
-        rates = (self.learning_rate, self.critic_learning_rate)
-        network.optimizer.step(
-            value_loss + policy_loss + temperature_loss,
-            [Schedule.value(rate, batch.trained_steps) for rate in rates],
-        )
-        network.update_target(self.tau)
-        return {
-            "value_loss": value_loss,
-            "policy_loss": policy_loss,
-            "value": values,
-            "entropy": entropy,
-            "temperature": temperature,
-        }
+        surplus = network.log_temperature * (entropy - wanted)
+        network.optimizer.differentiate(surplus, network.TEMPERATURE)
+        return {"policy_loss": loss, "value": values, "entropy": entropy}

@@ -9,6 +9,7 @@ from asyncrl.arrays import Array, every
 from asyncrl.errors import CheckpointError, LearnerError, SettingsError
 from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.replay import Replay
+from asyncrl.models.action_values import SoftActorCritic
 from asyncrl.models.batch import Batch
 from asyncrl.models.checkpoint import ACTING
 from asyncrl.wire.segments import Segments
@@ -31,7 +32,10 @@ class Trainee:
         self.device = _find_device(config.device)
         self._network = config.algorithm.build(config.spaces, config.model, self.device)
         parameters = sum(parameter.numel() for parameter in self._network.parameters())
-        torch.set_num_threads(max(min(config.cores, parameters // PARAMETERS_PER_THREAD), 1))
+        threads = max(min(config.cores, parameters // PARAMETERS_PER_THREAD), 1)
+        if isinstance(self._network, SoftActorCritic):
+            threads = self._network.use_threads(threads)
+        torch.set_num_threads(threads)
         self._live = self._network.state_dict()  # these alias the network's own tensors
         self.tensors = self._snapshot()  # as of the last good update
         self.metrics: dict[str, float] = {}

@@ -1,10 +1,11 @@
 """Networks that learn the values of actions, each with a slower copy of itself for its targets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from itertools import pairwise
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,8 @@ from asyncrl.models.mlp import MLP
 from asyncrl.models.network import PolicyNetwork
 from asyncrl.models.optimizer import Adam
 from asyncrl.models.samplers import LOG_SQRT_2PI
+
+T = TypeVar("T")
 
 
 class _WithTarget(nn.Module):
@@ -90,7 +93,9 @@ class Twins(nn.Module):
 
 
 class SoftActorCritic(_WithTarget):
-    """A squashed Gaussian policy, and twin critics that share its encoder."""
+    """A squashed Gaussian policy, and twin critics that share its encoder and train it."""
+
+    ACTOR, CRITICS, TEMPERATURE = range(3)  # the optimiser's groups
 
     def __init__(
         self, spaces: Spaces, model: Model, device: torch.device, temperature: float
@@ -103,8 +108,27 @@ class SoftActorCritic(_WithTarget):
         self.critics = Twins(sizes, model.nonlinearity)
         self.target = self.to(device)._copy("policy.inputs", "policy.actor")
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature), device=device))
-        rest = (p for name, p in self.named_parameters() if not name.startswith("policy.actor."))
-        self.optimizer = Adam(policy.actor.parameters(), rest)
+        others = ("policy.actor.", "log_temperature")
+        critics = (p for name, p in self.named_parameters() if not name.startswith(others))
+        self.optimizer = Adam(policy.actor.parameters(), critics, [self.log_temperature])
+        self._helper: ThreadPoolExecutor | None = None
+
+    def use_threads(self, threads: int) -> int:
+        """How many each operation should have, of these.
+
+        Half, if two tasks can run at once: an MLP's products are too small to be shared well.
+        """
+        if threads < 2 or self.policy.has_body or not self.log_temperature.is_cpu:
+            return threads
+        self._helper = ThreadPoolExecutor(1)
+        return threads // 2
+
+    def start(self, task: Callable[[], T]) -> Callable[[], T]:
+        """Run tasks in order, in a second thread if there is one. Call the result to wait."""
+        if self._helper is not None:
+            return self._helper.submit(task).result
+        result = task()
+        return lambda: result
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Actions from -1 to 1, [rows, reals], and their log-probabilities, with gradients."""

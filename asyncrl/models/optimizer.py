@@ -21,6 +21,7 @@ class Adam(nn.Module):
         """Each group has a learning rate of its own."""
         super().__init__()
         trained = [[p for p in group if p.requires_grad] for group in groups]
+        self._trained = trained
         self._tensors = [parameter for group in trained for parameter in group]
         self._sizes = [sum(parameter.numel() for parameter in group) for group in trained]
         flat = torch.cat([parameter.detach().ravel() for parameter in self._tensors])
@@ -39,11 +40,18 @@ class Adam(nn.Module):
         self, loss: Tensor, learning_rates: Sequence[float], max_grad_norm: float | None = None
     ) -> None:
         """Descend on `loss`, with the norm of the whole gradient clipped."""
-        gradients = torch.autograd.grad(loss, self._tensors, materialize_grads=True)
-        gradient = torch.cat([part.ravel() for part in gradients], out=self._gradient)
+        gradient = _gradient(loss, self._tensors, self._gradient)
         excess = None
         if max_grad_norm is not None:
             excess = torch.linalg.vector_norm(gradient).div_(max_grad_norm).clamp_(min=1)
+        self.descend(learning_rates, excess)
+
+    def differentiate(self, loss: Tensor, group: int) -> None:
+        """Find one group's gradient, for `descend`. Threads may do so for different groups."""
+        _gradient(loss, self._trained[group], self._groups[group][1])
+
+    def descend(self, learning_rates: Sequence[float], excess: Tensor | None = None) -> None:
+        """Follow the gradient, divided by `excess`."""
         self.steps.add_(1)
         for group, learning_rate in zip(self._groups, learning_rates, strict=True):
             weights, part, momentum, variance, steps = ([tensor] for tensor in group)
@@ -56,5 +64,10 @@ class Adam(nn.Module):
                 eps=1e-5,
                 amsgrad=False,
                 maximize=False,
-                grad_scale=excess,  # which it divides by
+                grad_scale=excess,
             )
+
+
+def _gradient(loss: Tensor, parameters: Sequence[Tensor], out: Tensor) -> Tensor:
+    parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return torch.cat([part.ravel() for part in parts], out=out)

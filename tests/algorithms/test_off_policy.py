@@ -176,9 +176,11 @@ def test_dqns_gradient_is_the_literal_one(double):
     torch.testing.assert_close(batch.error, torch.stack(errors).detach().abs())
 
 
-def test_sacs_gradients_and_target_are_the_literal_ones():
+@pytest.mark.parametrize("threads", [1, 2])
+def test_sacs_gradients_and_target_are_the_literal_ones(threads):
     algorithm = SAC(tau=0.25)
     network, before, batch = scrambled(algorithm, REALS, torch.linspace(-1, 1, 32).view(16, 2))
+    assert network.use_threads(threads) == 1
     torch.manual_seed(1)
     algorithm.update(network, batch)
     torch.manual_seed(1)
@@ -209,8 +211,8 @@ def test_sacs_gradients_and_target_are_the_literal_ones():
     temperature_loss = -(before.log_temperature * (log_prob - 2)).mean()
     expected = gradient(
         (policy_loss, before.policy.parameters()),
-        (temperature_loss, [before.log_temperature]),
         (value_loss, before.critics.parameters()),
+        (temperature_loss, [before.log_temperature]),
     )
     torch.testing.assert_close(network.optimizer._gradient, expected)
     layers = (net.critics.weights[1] for net in (network.target, before.target, network))
