@@ -20,6 +20,11 @@ from asyncrl.models.samplers import DICE, LOG_STD_RANGE, Dice, Sampler
 if TYPE_CHECKING:
     from asyncrl.models.network import PolicyNetwork
 
+# From this many multiplications on, numpy's BLAS wakes threads, which then spin for milliseconds.
+# That takes a core from the application and the learner, and pays only for a far larger product.
+THREADED_PRODUCT = 1 << 19
+MOST_BLOCKS = 16
+
 
 @final
 class Policy:
@@ -99,16 +104,16 @@ class Policy:
         (weight, bias), *rest = self._layers
         if len(leaves) > 1:
             features = [self._features(i, leaf, fields[leaf.name]) for i, leaf in enumerate(leaves)]
-            x = np.concatenate(features, axis=1).dot(weight)
+            x = _product(np.concatenate(features, axis=1), weight)
         elif isinstance(leaves[0].space, Discrete):
             x = weight[fields[leaves[0].name] - leaves[0].space.start]
         else:
-            x = self._features(0, leaves[0], fields[leaves[0].name]).dot(weight)
+            x = _product(self._features(0, leaves[0], fields[leaves[0].name]), weight)
         x += bias
         is_tanh = self.model.nonlinearity == "tanh"
         for weight, bias in rest:
             x = np.tanh(x, out=x) if is_tanh else np.maximum(x, 0, out=x)
-            x = x.dot(weight)
+            x = _product(x, weight)
             x += bias
         if self.head == "squashed":
             log_std = x[:, self.layout.actions.reals :]
@@ -140,6 +145,14 @@ class Policy:
             for index in range(sum(name.startswith(f"{mlp}.layers.") for name in self.weights))
         ]
         return [(layer[:-1], layer[-1]) for layer in layers]
+
+
+def _product(x: Array, weight: Array) -> Array:
+    rows = (THREADED_PRODUCT - 1) // weight.size
+    if not rows < len(x) <= MOST_BLOCKS * rows:
+        whole: Array = x.dot(weight)
+        return whole
+    return np.concatenate([x[start : start + rows].dot(weight) for start in range(0, len(x), rows)])
 
 
 class _TorchEngine:

@@ -149,3 +149,11 @@ def test_the_flat_optimiser_matches_torchs_adam_with_clipping():
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.3)
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [7, 8, 30, 200])
+def test_a_wide_network_answers_a_batch_as_it_does_each_row(make_checkpoint, rows):
+    policy = make_checkpoint(Box(-1, 1, (3,)), Discrete(3), Model(hidden=(256, 256)))[1].policy
+    observations = np.random.default_rng(0).normal(size=(rows, 3))
+    alone = [policy.forward({"observation": row[None]})[0][0] for row in observations]
+    np.testing.assert_allclose(policy.forward({"observation": observations})[0], alone, atol=1e-4)
