@@ -133,11 +133,12 @@ class TimeToScore(Measure):
     """
 
     cap: float
+    snapshot_interval: float = 0.1
     check_interval: float = 8.0
     unit = "s"
 
     def prepare(self, job: Job) -> Job:
-        return replace(job, snapshot_interval=0.1)
+        return replace(job, snapshot_interval=self.snapshot_interval)
 
     def take(self, run: Run) -> Result:
         seconds, scored, more = math.inf, 0, True

@@ -1,6 +1,5 @@
 """What is measured, and each library's settings for it."""
 
-import sys
 from dataclasses import dataclass, replace
 
 from benchmarks.envs import BLIND_CARTPOLE, DICT_CARTPOLE, MEAN_LATENCY, PONG
@@ -126,6 +125,7 @@ DQN_SLOW = Job(algo="dqn", envs=64, slow=True)
 SB3_DQN_SLOW = replace(
     DQN_SLOW,
     threaded=True,
+    steps=1_000_000,  # of which exploration is a fraction
     options={
         "learning_rate": 1e-3,
         "batch_size": 64,
@@ -134,7 +134,7 @@ SB3_DQN_SLOW = replace(
         "n_steps": 3,
         "learning_starts": 1000,
         "target_update_interval": 256,
-        "exploration_fraction": 10_000 / sys.maxsize,
+        "exploration_fraction": 0.01,
         "exploration_final_eps": 0.01,
         "policy_kwargs": {"net_arch": [128, 128]},
     },
@@ -226,14 +226,14 @@ WORKLOADS = (
     Workload(
         "W4-slow",
         "SAC, 64 slow Pendulums, time to -200",
-        TimeToScore(cap=400),
+        TimeToScore(cap=200, snapshot_interval=0.5),
         {ASYNCRL: SAC_SLOW, SB3: SB3_SAC_SLOW},
         "2x SB3",
     ),
     Workload(
         "W4-slow",
         "DQN, 64 slow CartPoles, time to 475",
-        TimeToScore(cap=400),
+        TimeToScore(cap=200, snapshot_interval=0.5),
         {ASYNCRL: DQN_SLOW, SB3: SB3_DQN_SLOW},
         "2x SB3",
     ),
