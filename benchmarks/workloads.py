@@ -221,6 +221,7 @@ WORKLOADS = (
         Updates(seconds=10),
         {ASYNCRL: SAC_AS_SB3, SB3: SAC_1},
         "2x SB3",
+        repeats=5,
     ),
     Workload("W4", "DQN on CartPole", Updates(), {ASYNCRL: DQN_AS_SB3, SB3: DQN_1}, "2x SB3"),
     Workload(

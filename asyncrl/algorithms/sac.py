@@ -78,11 +78,11 @@ class SAC(OffPolicy):
             targets = batch.reward.addcmul(batch.discount, soft_values)
         loss = batch.squared_error(values, targets)
         network.optimizer.differentiate(loss, network.CRITICS)
+        network.update_target(self.tau)
         metrics = {"value_loss": loss, "temperature": temperature, **actor_metrics()}
 
         rates = (self.learning_rate, self.critic_learning_rate, self.critic_learning_rate)
         network.optimizer.descend([Schedule.value(rate, batch.trained_steps) for rate in rates])
-        network.update_target(self.tau)
         return metrics
 
     def _judge_actor(self, network: SoftActorCritic, features: Tensor) -> dict[str, Tensor]:

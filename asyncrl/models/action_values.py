@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from functools import cached_property
 from itertools import pairwise
 from typing import Self, TypeVar
 
@@ -76,18 +77,22 @@ class Twins(nn.Module):
     def __init__(self, sizes: Sequence[int], activation: str) -> None:
         super().__init__()
         self._activate = torch.tanh_ if activation == "tanh" else torch.relu_
-        self._layers = []
+        self._layers: list[tuple[Tensor, Tensor]] = []
         for inputs, outputs in pairwise(sizes):
             weight = torch.empty(2, outputs, inputs).uniform_(-1, 1) / math.sqrt(inputs)
             bias = torch.empty(2, outputs, 1).uniform_(-1, 1) / math.sqrt(inputs)
             self._layers.append((nn.Parameter(weight), nn.Parameter(bias)))
         self.weights, self.biases = map(nn.ParameterList, zip(*self._layers, strict=True))
 
+    @cached_property
+    def _frozen(self) -> list[tuple[Tensor, Tensor]]:
+        """Made at first use, when the optimiser has given the weights their final place."""
+        return [(weight.detach(), bias.detach()) for weight, bias in self._layers]
+
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
         """From [rows, inputs] to [2, rows]. If `frozen`, no gradient reaches the weights."""
         x = x.t().expand(2, -1, -1)
-        for depth, layer in enumerate(self._layers):
-            weight, bias = (tensor.detach() for tensor in layer) if frozen else layer
+        for depth, (weight, bias) in enumerate(self._frozen if frozen else self._layers):
             x = torch.baddbmm(bias, weight, self._activate(x) if depth else x)
         return x.view(2, -1)
 

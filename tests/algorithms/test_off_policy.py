@@ -215,7 +215,7 @@ def test_sacs_gradients_and_target_are_the_literal_ones(threads):
         (temperature_loss, [before.log_temperature]),
     )
     torch.testing.assert_close(network.optimizer._gradient, expected)
-    layers = (net.critics.weights[1] for net in (network.target, before.target, network))
+    layers = (net.critics.weights[1] for net in (network.target, before.target, before))
     torch.testing.assert_close(next(layers), 0.75 * next(layers) + 0.25 * next(layers))
 
 
