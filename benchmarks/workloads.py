@@ -113,7 +113,7 @@ DQN_AS_SB3 = replace(
     },
 )
 
-# asyncrl has its defaults. SB3 has the same sizes and ratio, and the best rates of a short search.
+# asyncrl has its defaults. SB3 has the same sizes and ratio, and the zoo's learning rate for SAC.
 SAC_SLOW = Job(algo="sac", env_id="Pendulum-v1", envs=64, slow=True)
 SB3_SAC_SLOW = replace(
     SAC_SLOW,
@@ -234,7 +234,7 @@ WORKLOADS = (
     Workload(
         "W4-slow",
         "DQN, 64 slow CartPoles, time to 475",
-        TimeToScore(cap=200, snapshot_interval=0.5),
+        TimeToScore(cap=45, snapshot_interval=0.5),
         {ASYNCRL: DQN_SLOW, SB3: SB3_DQN_SLOW},
         "2x SB3",
     ),
