@@ -113,7 +113,7 @@ DQN_AS_SB3 = replace(
     },
 )
 
-# asyncrl has its defaults. SB3 has the same sizes and ratio, and the zoo's learning rate for SAC.
+# asyncrl has its defaults. SB3 has the same sizes and ratio, and a learning rate of 0.001.
 SAC_SLOW = Job(algo="sac", env_id="Pendulum-v1", envs=64, slow=True)
 SB3_SAC_SLOW = replace(
     SAC_SLOW,

@@ -61,41 +61,39 @@ class SAC(OffPolicy):
         """The actor and the critics each learn from the other as it was, so both can at once."""
         import torch
 
-        optimizer, target = network.optimizer, network.target
-        features = network.features(batch.observation)
-        fixed_features = features.detach()  # an encoder learns from the critics alone
-        temperature = network.log_temperature.detach().exp()
-
         @torch.no_grad()
         def choose_next() -> tuple[Tensor, Tensor]:
             return network.sample(network.features(batch.next_observation))
 
-        def judge_actor() -> Tensor:
-            action, log_prob = choice()
-            values = network.values(fixed_features, action, frozen=True).min(0).values
-            loss = (temperature * log_prob - values).mean()
-            optimizer.differentiate(loss, network.ACTOR)
-            return loss
-
+        features = network.features(batch.observation)
         next_choice = network.start(choose_next)
-        choice = network.start(lambda: network.sample(fixed_features))
-        policy_loss = network.start(judge_actor)
+        actor_metrics = network.start(lambda: self._judge_actor(network, features.detach()))
 
         values = network.values(features, batch.action)
         with torch.no_grad():
+            temperature, target = network.log_temperature.exp(), network.target
             action, log_prob = next_choice()
             next_values = target.values(target.features(batch.next_observation), action)
             soft_values = next_values.amin(0).addcmul_(temperature, log_prob, value=-1)
             targets = batch.reward.addcmul(batch.discount, soft_values)
-        value_loss = batch.squared_error(values, targets)
-        optimizer.differentiate(value_loss, network.CRITICS)
+        loss = batch.squared_error(values, targets)
+        network.optimizer.differentiate(loss, network.CRITICS)
         network.update_target(self.tau)
-
-        entropy = -choice()[1].detach().mean()
-        wanted = -action.shape[1] if self.target_entropy is None else self.target_entropy
-        optimizer.differentiate(network.log_temperature * (entropy - wanted), network.TEMPERATURE)
+        metrics = {"value_loss": loss, "temperature": temperature, **actor_metrics()}
 
         rates = (self.learning_rate, self.critic_learning_rate, self.critic_learning_rate)
-        losses = {"value_loss": value_loss, "policy_loss": policy_loss()}
-        optimizer.descend([Schedule.value(rate, batch.trained_steps) for rate in rates])
-        return losses | {"value": values, "entropy": entropy, "temperature": temperature}
+        network.optimizer.descend([Schedule.value(rate, batch.trained_steps) for rate in rates])
+        return metrics
+
+    def _judge_actor(self, network: SoftActorCritic, features: Tensor) -> dict[str, Tensor]:
+        """Find the gradients of the actor and the temperature."""
+        action, log_prob = network.sample(features)
+        values = network.values(features, action, frozen=True).min(0).values
+        loss = (network.log_temperature.detach().exp() * log_prob - values).mean()
+        network.optimizer.differentiate(loss, network.ACTOR)
+
+        entropy = -log_prob.detach().mean()
+        wanted = -action.shape[1] if self.target_entropy is None else self.target_entropy
+        surplus = network.log_temperature * (entropy - wanted)
+        network.optimizer.differentiate(surplus, network.TEMPERATURE)
+        return {"policy_loss": loss, "value": values, "entropy": entropy}
