@@ -3,6 +3,7 @@
 Run it as `python -m benchmarks.replay`. Each row is measured in a fresh process.
 """
 
+import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
@@ -15,6 +16,7 @@ from gymnasium.spaces import Box, Discrete
 from numpy.lib.stride_tricks import sliding_window_view
 
 from asyncrl import Model, n_step_transitions
+from asyncrl.cluster.process import KEEP_ALL_MEMORY
 from asyncrl.envs.spaces import Spaces
 from asyncrl.learning.memory import free_bytes
 from asyncrl.learning.replay import Replay
@@ -83,6 +85,7 @@ def measure(name: str, prioritized: bool, steps: int) -> str:
 
 
 def main() -> None:
+    os.environ.update(KEEP_ALL_MEMORY)  # the learner's allocator settings
     print(f"| Observation | Sampling | Steps | µs to add one | µs per batch of {BATCH} | MB |")
     print("|---" * 6 + "|")
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
