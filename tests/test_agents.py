@@ -88,8 +88,11 @@ def test_a_vector_env_is_used_as_it_is():
 
 def test_ctrl_c_keeps_what_was_learned(tmp_path):
     source = """
+        import signal
+
         import asyncrl
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         agent = asyncrl.PPOAgent(env="CartPole-v1")
         try:
             agent.train(10**9, [lambda stats: print(stats.updates > 0)], progress=False)

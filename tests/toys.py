@@ -184,5 +184,5 @@ def run_script(folder, source, **options):
     """The output of a script that must succeed without a word on standard error."""
     with start_script(folder, source, **options) as process:
         output, errors = process.communicate()
-    assert (process.returncode, errors) == (0, "")
+    assert (process.returncode, errors) == (0, ""), (process.returncode, errors)
     return output

@@ -88,7 +88,7 @@ class SAC(OffPolicy):
     def _judge_actor(self, network: SoftActorCritic, features: Tensor) -> dict[str, Tensor]:
         """Find the gradients of the actor and the temperature."""
         action, log_prob = network.sample(features)
-        values = network.values(features, action, frozen=True).min(0).values
+        values = network.lower_values(features, action)
         loss = (network.log_temperature.detach().exp() * log_prob - values).mean()
         network.optimizer.differentiate(loss, network.ACTOR)
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from functools import cached_property
 from itertools import pairwise
 from typing import Self, TypeVar
 
@@ -77,6 +76,7 @@ class Twins(nn.Module):
     def __init__(self, sizes: Sequence[int], activation: str) -> None:
         super().__init__()
         self._activate = torch.tanh_ if activation == "tanh" else torch.relu_
+        self._back = torch.ops.aten.tanh_backward if activation == "tanh" else _relu_backward
         self._layers: list[tuple[Tensor, Tensor]] = []
         for inputs, outputs in pairwise(sizes):
             weight = torch.empty(2, outputs, inputs).uniform_(-1, 1) / math.sqrt(inputs)
@@ -84,17 +84,31 @@ class Twins(nn.Module):
             self._layers.append((nn.Parameter(weight), nn.Parameter(bias)))
         self.weights, self.biases = map(nn.ParameterList, zip(*self._layers, strict=True))
 
-    @cached_property
-    def _frozen(self) -> list[tuple[Tensor, Tensor]]:
-        """Made at first use, when the optimiser has given the weights their final place."""
-        return [(weight.detach(), bias.detach()) for weight, bias in self._layers]
-
-    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
-        """From [rows, inputs] to [2, rows]. If `frozen`, no gradient reaches the weights."""
+    def forward(self, x: Tensor) -> Tensor:
+        """From [rows, inputs] to [2, rows]."""
         x = x.t().expand(2, -1, -1)
-        for depth, (weight, bias) in enumerate(self._frozen if frozen else self._layers):
+        for depth, (weight, bias) in enumerate(self._layers):
             x = torch.baddbmm(bias, weight, self._activate(x) if depth else x)
         return x.view(2, -1)
+
+    @torch.no_grad()
+    def lower(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's lower value, and that value's slope in `x`.
+
+        Autograd would take every row back through both twins, and through one of them for nothing.
+        """
+        *body, (last_weight, last_bias) = self._layers
+        hidden, slopes = [x.expand(2, -1, -1)], torch.empty_like(x)  # each [2, rows, units]
+        for weight, bias in body:
+            hidden.append(self._activate(torch.baddbmm(bias.mT, hidden[-1], weight.mT)))
+        values, lower = torch.baddbmm(last_bias, last_weight, hidden[-1].mT).view(2, -1).min(0)
+        for twin in range(2):
+            (rows,) = torch.where(lower == twin)
+            slope = last_weight[twin]
+            for (weight, _), units in zip(body[::-1], hidden[:0:-1], strict=True):
+                slope = self._back(slope, units[twin].index_select(0, rows)) @ weight[twin]
+            slopes.index_copy_(0, rows, slope)
+        return values, slopes
 
 
 class SoftActorCritic(_WithTarget):
@@ -146,6 +160,17 @@ class SoftActorCritic(_WithTarget):
         log_prob = 2 * terms.addcmul(noise, noise, value=-0.25).sum(0) - constant
         return unbounded.tanh().t(), log_prob
 
-    def values(self, features: Tensor, actions: Tensor, frozen: bool = False) -> Tensor:
+    def values(self, features: Tensor, actions: Tensor) -> Tensor:
         """Each twin's, as [2, rows]."""
-        return self.critics.forward(torch.cat([features, actions], 1), frozen)
+        return self.critics.forward(torch.cat([features, actions], 1))
+
+    def lower_values(self, features: Tensor, actions: Tensor) -> Tensor:
+        """The lower twin's, as [rows], with gradients for the actions alone."""
+        fixed = actions.detach()
+        values, slopes = self.critics.lower(torch.cat([features, fixed], 1))
+        return values + torch.linalg.vecdot(slopes[:, features.shape[1] :], actions - fixed)
+
+
+def _relu_backward(slope: Tensor, units: Tensor) -> Tensor:
+    passed: Tensor = torch.ops.aten.threshold_backward(slope, units, 0)
+    return passed
