@@ -8,21 +8,26 @@ from asyncrl.algorithms.base import Plan
 from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.impala import IMPALA
 from asyncrl.algorithms.ppo import PPO
-from asyncrl.algorithms.processors import Transitions, Windows, n_step_transitions
 from asyncrl.algorithms.returns import vtrace
 from asyncrl.algorithms.sac import SAC
 from asyncrl.algorithms.schedule import Schedule
+from asyncrl.algorithms.views import SlidingWindows, Trajectories, WholeEpisodes
 from asyncrl.envs.pool import Pool
+from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.threads import threaded
+from asyncrl.episodes.handle import Episode
 from asyncrl.errors import (
     AsyncRLError,
     CheckpointError,
     EnvError,
+    EpisodeError,
     LearnerError,
     ObservationError,
+    OverloadedError,
     PolicyError,
     ProcessError,
     SettingsError,
+    UnavailableError,
     UsageError,
 )
 from asyncrl.models.batch import Batch, ReplayBatch
@@ -30,6 +35,7 @@ from asyncrl.models.checkpoint import load
 from asyncrl.models.config import Model
 from asyncrl.models.samplers import Sampler
 from asyncrl.options import Limits, Logging
+from asyncrl.remote.client import Client, connect
 from asyncrl.reporting.stats import ActorStats, Stats
 from asyncrl.serving.async_policy import AsyncPolicy
 from asyncrl.trainer import Trainer
@@ -50,14 +56,18 @@ __all__ = [
     "BaseAgent",
     "Batch",
     "CheckpointError",
+    "Client",
     "DQNAgent",
     "EnvError",
+    "Episode",
+    "EpisodeError",
     "Evaluation",
     "LearnerError",
     "Limits",
     "Logging",
     "Model",
     "ObservationError",
+    "OverloadedError",
     "PPOAgent",
     "Plan",
     "PolicyError",
@@ -69,13 +79,16 @@ __all__ = [
     "Sampler",
     "Schedule",
     "SettingsError",
+    "SlidingWindows",
+    "Spaces",
     "Stats",
     "Trainer",
-    "Transitions",
+    "Trajectories",
+    "UnavailableError",
     "UsageError",
-    "Windows",
+    "WholeEpisodes",
+    "connect",
     "load",
-    "n_step_transitions",
     "threaded",
     "vtrace",
 ]

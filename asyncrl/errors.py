@@ -26,7 +26,19 @@ class ObservationError(AsyncRLError, ValueError):
 
 
 class PolicyError(AsyncRLError):
-    """A policy can't answer: its model failed, or too many requests are waiting."""
+    """A policy can't answer: its model failed."""
+
+
+class EpisodeError(AsyncRLError):
+    """An episode is unknown or over, or a decision takes no more rewards."""
+
+
+class OverloadedError(AsyncRLError):
+    """Too many requests or episodes are open. The call had no effect, and may be made again."""
+
+
+class UnavailableError(AsyncRLError):
+    """A server did not answer in time."""
 
 
 class CheckpointError(AsyncRLError):
@@ -43,6 +55,9 @@ class ProcessError(AsyncRLError):
 
 class ProtocolError(AsyncRLError):
     """A message is malformed or too large."""
+
+
+BY_NAME = {error.__name__: error for error in AsyncRLError.__subclasses__()}
 
 
 def require_int(name: str, value: object, minimum: int = 1) -> None:

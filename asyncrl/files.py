@@ -14,20 +14,22 @@ PathLike = str | os.PathLike[str]
 PARTIAL = ".asyncrl-partial"  # ends the name of a file that is being written
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    with replacing(path) as stream:
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    with replacing(path, mode) as stream:
         stream.write(data)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """A stream that replaces the file only once it is whole and on disk."""
     file = path.resolve()
     partial = file.parent / f".{secrets.token_hex(8)}{PARTIAL}"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("xb") as stream:
+            with open(
+                partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)
+            ) as stream:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())

@@ -16,11 +16,18 @@ class Limits:
     unresponsive: float = 60.0  # seconds for an env call in an actor process, or a cancelled run
     cpus: int | Sequence[int] | None = None  # how many its processes may use, or which
     serial_builds: bool = False  # whether envs are built one at a time, across all processes
+    open_episodes: int = 100_000  # of the application's, that are active or wait for rewards
+    held_steps: int | None = None  # of theirs, that wait for rewards or for the learner
+    batch_wait: float = 5.0  # seconds for them to fill a segment, and then a batch
 
     def __post_init__(self) -> None:
         require_number("grace", self.grace, 0)
         require_number("unresponsive", self.unresponsive, above=0)
         require_one_of("serial_builds", self.serial_builds, (True, False))
+        require_int("open_episodes", self.open_episodes)
+        if self.held_steps is not None:
+            require_int("held_steps", self.held_steps)
+        require_number("batch_wait", self.batch_wait, above=0)
         if isinstance(self.cpus, list | tuple | range):
             for cpu in self.cpus:
                 require_int("each of cpus", cpu, 0)

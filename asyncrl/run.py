@@ -61,6 +61,8 @@ class Run(Goal):
         fleet = monitor.fleet
         if self.seconds is not None and fleet.settings.reproducible:
             raise UsageError("a reproducible run can't have a time limit; give it steps instead")
+        if self.until_return is not None:
+            fleet.source.require_envs("until_return")
         total = self.steps and fleet.ledger.trained_steps + self.steps
         monitor.begin({"steps": total, "seconds": self.seconds, "until_return": self.until_return})
         fleet.ledger.start_run()

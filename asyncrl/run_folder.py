@@ -14,6 +14,7 @@ from asyncrl.models.checkpoint import LATEST, REPLAY
 
 FORMAT_VERSION = 1
 BEST, SETTINGS, METRICS = "best.safetensors", "settings.json", "metrics.jsonl"
+EPISODES = "episodes.msgpack"
 
 
 class RunFolder:
@@ -21,6 +22,7 @@ class RunFolder:
         self.path = path
         self.latest = path / LATEST
         self.best = path / BEST
+        self.episodes = path / EPISODES
 
     @classmethod
     @contextmanager
@@ -46,7 +48,8 @@ class RunFolder:
     @property
     def is_used(self) -> bool:
         return any(
-            (self.path / name).exists() for name in (LATEST, BEST, REPLAY, SETTINGS, METRICS)
+            (self.path / name).exists()
+            for name in (LATEST, BEST, REPLAY, SETTINGS, METRICS, EPISODES)
         )
 
     def read_settings(self) -> dict[str, Any]:

@@ -24,6 +24,7 @@ MAX_DEFAULT_PROCESSES = 8
 MAX_ACTORS = 1_000_000
 
 Transport = Literal["ipc", "tcp"]
+Inference = Literal["local", "central"]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Settings:
     run_dir: Path | None
     reproducible: bool
     transport: Transport
+    inference: Inference
     limits: Limits
     logging: Logging
     rollout_length: int = 0
@@ -51,7 +53,7 @@ class Settings:
         """As plain data, laid out like a configuration file."""
         names = ("actors", "envs_per_actor", "processes", "device", "seed", "reproducible")
         return {
-            **{name: getattr(self, name) for name in ("env", *names, "transport")},
+            **{name: getattr(self, name) for name in ("env", *names, "transport", "inference")},
             **describe_algorithm(self.algorithm),
             "model": {k: v for k, v in self.model.describe().items() if k != "head"},
             "limits": dict(vars(self.limits)),
@@ -80,6 +82,7 @@ class Wishes:
     run_dir: Path | None
     reproducible: bool
     transport: Transport
+    inference: Inference
     limits: Limits
     logging: Logging
 
@@ -98,6 +101,9 @@ class Wishes:
                 f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {self.device!r}"
             )
         require_one_of("transport", self.transport, ("ipc", "tcp"))
+        require_one_of("inference", self.inference, ("local", "central"))
+        if self.reproducible and self.inference == "central":
+            raise SettingsError("a reproducible run can't have central inference")
         require_one_of("reproducible", self.reproducible, (True, False))
         if (self.logging.tensorboard or self.logging.wandb) and self.run_dir is None:
             raise SettingsError("TensorBoard and Weights & Biases need a run_dir to write to")
@@ -105,6 +111,11 @@ class Wishes:
     def settle(
         self, source: EnvSource, pool: Pool | None, model: Model, start: Checkpoint | None
     ) -> Settings:
+        for need in ("actors", "processes", "reproducible"):
+            if getattr(self, need):
+                source.require_envs(need)
+        if self.logging.evaluate_every:
+            source.require_envs("evaluate_every")
         if self.reproducible and (source.is_async or pool is not None or (self.processes or 0) > 1):
             raise SettingsError(
                 "reproducible=True needs synchronous envs, no Pool and at most one actor process, "
@@ -122,11 +133,13 @@ class Wishes:
             )
             envs, cores = REPLAY_ENVS, max(cores // 2, 1)
         processes = self._processes(source, pool, cores)
+        if self.inference == "central" and not processes:
+            raise SettingsError("central inference serves actor processes; set processes too")
         actors, width = self._size(source, pool, max(processes, 1), envs)
         if pool is not None and source.builds(width) > len(pool):
             raise SettingsError(f"envs_per_actor is {width}, but the pool has only {len(pool)}")
         settings = Settings(
-            env=source.id or f"{source.name} (from a factory)",
+            env=source.id or source.name + " (from a factory)" * (source.factory is not None),
             reward_threshold=source.reward_threshold,
             algorithm=algorithm,
             model=replace(model, head=head_for(algorithm)),
@@ -138,6 +151,7 @@ class Wishes:
             run_dir=self.run_dir,
             reproducible=self.reproducible,
             transport=self.transport,
+            inference=self.inference,
             limits=self.limits,
             logging=self.logging,
         )
@@ -146,6 +160,8 @@ class Wishes:
     def _size(self, source: EnvSource, pool: Pool | None, loops: int, envs: int) -> tuple[int, int]:
         """The default number of actors, and the rows of each."""
         width = self.envs_per_actor or 1
+        if source.factory is None:
+            return 0, 1
         if source.size or source.is_async:
             width = source.size or 1
             if self.envs_per_actor not in (None, width):

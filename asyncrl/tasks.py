@@ -69,6 +69,12 @@ async def natively(call: Callable[[], Coroutine[Any, Any, T]]) -> T:
     return await _outcome(task, on_cancel=lambda: interrupt(task))
 
 
+async def finished(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Wait for tasks that need no help to end, even if cancelled."""
+    if waited := list(tasks):
+        await _outcome(asyncio.gather(*waited, return_exceptions=True), on_cancel=lambda: None)
+
+
 def interrupt(task: asyncio.Task[Any]) -> None:
     """Cancel the task once, unless it is finishing; and again if it takes too long to end."""
     if task.done():
@@ -115,9 +121,9 @@ class Supervisor:
         self._jobs: TaskGroup | None = None
         self._task: asyncio.Task[None]
 
-    async def open(self, resource: AbstractAsyncContextManager[None]) -> None:
+    async def open(self, resource: AbstractAsyncContextManager[T]) -> T:
         """Enter `resource`. After an error or a cancellation, nothing of it is left."""
-        opened = asyncio.get_running_loop().create_future()
+        opened: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._task = asyncio.create_task(self._hold(resource, opened), name="asyncrl supervisor")
         try:
             await asyncio.wait([opened, self._task], return_when=asyncio.FIRST_COMPLETED)
@@ -126,6 +132,9 @@ class Supervisor:
             raise
         if self._task.done():
             self._task.result()
+            raise UsageError("it was closed as it opened")
+        entered: T = opened.result()
+        return entered
 
     async def close(self) -> None:
         """Cancel the jobs and leave the resource, to the end even if cancelled."""
@@ -161,9 +170,9 @@ class Supervisor:
         return result
 
     async def _hold(
-        self, resource: AbstractAsyncContextManager[None], opened: asyncio.Future[Any]
+        self, resource: AbstractAsyncContextManager[Any], opened: asyncio.Future[Any]
     ) -> None:
         with self._scope:
-            async with resource, task_group() as self._jobs:
-                opened.set_result(None)
+            async with resource as entered, task_group() as self._jobs:
+                opened.set_result(entered)
                 await anyio.sleep_forever()

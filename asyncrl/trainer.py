@@ -17,28 +17,35 @@ from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.cluster.fleet import Fleet
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.probe import probe
-from asyncrl.envs.source import EnvLike
+from asyncrl.envs.source import EnvLike, EnvSource
+from asyncrl.envs.spaces import Spaces
+from asyncrl.episodes.handle import Episode, EpisodeHost, LocalEpisode
+from asyncrl.episodes.terms import Terms
 from asyncrl.errors import UsageError, require_number
 from asyncrl.files import PathLike
 from asyncrl.models.checkpoint import Place, require_own_folder
 from asyncrl.models.config import Model, as_model
 from asyncrl.monitor import Monitor
 from asyncrl.options import Limits, Logging
+from asyncrl.reception import Reception
 from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import ActorStats, Stats
 from asyncrl.resuming import Resume, on_env, starting_point
 from asyncrl.run import Run, Runs
 from asyncrl.run_folder import RunFolder
 from asyncrl.serving.async_policy import AsyncPolicy
-from asyncrl.settings import Settings, Transport, Wishes, require_actors
+from asyncrl.settings import Inference, Settings, Transport, Wishes, require_actors
 from asyncrl.tasks import Supervisor, off_loop, race
+from asyncrl.wire.addresses import ANY_LOCAL_PORT
 
 if TYPE_CHECKING:
     from torch import nn
 
 
-class Trainer:
+class Trainer(EpisodeHost):
     """Trains a policy on `env`: a Gymnasium id, a function that makes an env, or a `Pool`.
+
+    With `Spaces` as its env, all that it learns from is the application's episodes.
 
     Use it with `async with`. It owns every task, socket and process that it starts.
     docs/embedding.md gives the defaults of the keywords.
@@ -46,7 +53,7 @@ class Trainer:
 
     def __init__(
         self,
-        env: EnvLike,
+        env: EnvLike | Spaces,
         algorithm: Algorithm | None = None,
         *,
         actors: int | None = None,
@@ -59,6 +66,7 @@ class Trainer:
         resume: Resume = False,
         reproducible: bool = False,
         transport: Transport = "ipc",
+        inference: Inference = "local",
         limits: Limits | None = None,
         logging: Logging | None = None,
     ) -> None:
@@ -76,11 +84,13 @@ class Trainer:
             run_dir=None if run_dir is None else Path(run_dir).expanduser().absolute(),
             reproducible=reproducible,
             transport=transport,
+            inference=inference,
             limits=Limits() if limits is None else limits,
             logging=Logging() if logging is None else logging,
         )
         self._supervisor: Supervisor | None = None
         self._opened: Monitor | None = None
+        self._reception: Reception
         self._runs = Runs()
         self._closed = False
 
@@ -98,14 +108,18 @@ class Trainer:
         traceback: TracebackType | None,
     ) -> None:
         assert self._supervisor is not None
-        self._closed = True
+        was_open, self._closed = not self._closed, True
         self._runs.close()
         try:
             if (run := self._runs.current) is not None:  # it ends in order, with its checkpoint
                 run.cancel()
                 await self._supervisor.run(run.ended.wait, on_cancel=run.cancel)
         finally:
-            await self._supervisor.close()
+            try:
+                if was_open:
+                    await self._supervisor.run(self._reception.close, on_cancel=lambda: None)
+            finally:
+                await self._supervisor.close()
 
     @property
     def settings(self) -> Settings:
@@ -185,6 +199,20 @@ class Trainer:
 
         return await self._open_supervisor.run(evaluate)
 
+    async def find_episode(self, id: str) -> Episode:
+        return LocalEpisode(self._fleet.desk, self._fleet.desk.find(id))
+
+    async def abort_episodes(self, discard: bool = False) -> int:
+        """Abort all of the application's active episodes, and say how many there were."""
+        return self._fleet.desk.abort_all(discard)
+
+    async def listen(self, address: str = ANY_LOCAL_PORT, *, keys: PathLike | None = None) -> str:
+        """Answer `asyncrl.connect`'s clients until the trainer closes. Returns the bound address.
+
+        Any address but ipc or loopback needs `keys`, the server's file from `asyncrl keygen`.
+        """
+        return await self._open_supervisor.run(lambda: self._reception.listen(address, keys))
+
     async def save(self, path: Place) -> None:
         """Write a checkpoint to a binary stream, or atomically to a file. Training goes on."""
 
@@ -207,6 +235,9 @@ class Trainer:
 
         await self._open_supervisor.run(save)
 
+    async def _start(self, terms: Terms) -> Episode:
+        return LocalEpisode(self._fleet.desk, self._fleet.desk.start(terms))
+
     async def _execute(self, run: Run) -> Stats:
         with self._runs.running(run):
             return await self._open_supervisor.run(partial(run.execute, self._monitor), run.cancel)
@@ -220,14 +251,20 @@ class Trainer:
                 folder = stack.enter_context(RunFolder.claimed(wishes.run_dir))
             start = await off_loop(starting_point, self._resume, folder, wishes.model)
             model = start.model if start else wishes.model or Model()
-            source = await probe(self._env, central=model.critic == "central")
+            env, central = self._env, model.critic == "central"
+            if isinstance(env, Spaces):
+                source = EnvSource.without_envs(env, central)
+            else:
+                source = await probe(env, central)
             if start is not None:
                 start.require_for(source.spaces, wishes.model)
                 start = on_env(start, source.id, is_same_run=self._resume is True)
             settings = wishes.settle(source, pool, model, start)
             fleet = Fleet(source, pool, settings, self.metrics, start)
             await stack.enter_async_context(fleet.open())
-            self._opened = await stack.enter_async_context(Monitor.open(fleet, folder))
+            monitor = await stack.enter_async_context(Monitor.open(fleet, folder))
+            self._reception = await stack.enter_async_context(Reception.open(monitor, folder))
+            self._opened = monitor
             yield
 
     @property
@@ -247,5 +284,5 @@ class Trainer:
         return self._supervisor
 
 
-def _pool(env: EnvLike) -> Pool | None:
+def _pool(env: EnvLike | Spaces) -> Pool | None:
     return env if isinstance(env, Pool) else None

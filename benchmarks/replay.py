@@ -15,11 +15,12 @@ import psutil
 from gymnasium.spaces import Box, Discrete
 from numpy.lib.stride_tricks import sliding_window_view
 
-from asyncrl import Model, n_step_transitions
+from asyncrl import Model
 from asyncrl.cluster.process import KEEP_ALL_MEMORY
 from asyncrl.envs.spaces import Spaces
 from asyncrl.learning.memory import free_bytes
 from asyncrl.learning.replay import Replay
+from asyncrl.learning.transitions import n_step_transitions
 from asyncrl.wire.segments import Segments
 
 ENVS, PUSH, EPISODE = 8, 32, 31 * 32

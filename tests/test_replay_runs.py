@@ -133,9 +133,9 @@ def test_a_buffer_is_looked_for_in_the_run_folder_and_left_behind_for_another_en
     assert on_env(start, "B-v0", False).folder is None
 
 
-def test_a_processor_must_be_passed_again_to_resume():
-    with pytest.raises(SettingsError, match=r"as in DQN\(processor="):
-        algorithm_from(describe_algorithm(DQN(processor=asyncrl.n_step_transitions)))
+def test_a_transform_must_be_passed_again_to_resume():
+    with pytest.raises(SettingsError, match=r"as in DQN\(transform="):
+        algorithm_from(describe_algorithm(DQN(transform=lambda steps: steps)))
 
 
 async def test_a_buffer_that_cannot_fit_is_refused_at_the_start():

@@ -23,10 +23,14 @@ from asyncrl.envs.adapters import Options
 from asyncrl.envs.board import Board
 from asyncrl.envs.pool import Lease
 from asyncrl.envs.source import EnvSource, blame
+from asyncrl.episodes.desk import Desk
 from asyncrl.errors import ObservationError
 from asyncrl.models.config import Model
 from asyncrl.models.policy import Policy
 from asyncrl.models.samplers import Sampler
+from asyncrl.options import Limits
+from asyncrl.remote.central import BATCH_ROWS, CentralRunner, without_limits
+from asyncrl.remote.server import Server
 from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import CrewReport
 from asyncrl.serving.async_policy import LearnedPolicy
@@ -52,6 +56,8 @@ class CrewConfig:
     grace: float
     info_keys: Sequence[str] = ()
     lockstep: bool = False
+    central: str | None = None  # the address of the server that makes its forward passes
+    unresponsive: float = math.inf  # seconds that it may take
 
 
 class Crew:
@@ -61,11 +67,16 @@ class Crew:
         is_guest = config.index == 0
         # It has no weights until `connect` returns, and nothing acts before that.
         policy = Policy(config.source.spaces, config.model, weights={})
-        self.policy = LearnedPolicy(policy, seed=config.seed - 1)
-        self._runner = Runner(policy, Sampler(), seed=config.seed + config.index)  # the actors'
+        self.policy = LearnedPolicy(policy, 128 if is_guest else BATCH_ROWS, seed=config.seed - 1)
+        seed = config.seed + config.index
+        self._runner = Runner(policy, Sampler(), seed)  # the actors'
+        if config.central is not None:
+            self._runner = CentralRunner(policy, seed, config.central, config.unresponsive)
+            group.start_soon(self._runner.line.serve)
         if not is_guest:
-            self._runner.inline_seconds = math.inf
-        self._connection = Connection(self._adopt, lambda: self._dispatcher.wake())
+            self._runner.inline_seconds = self.policy.runner.inline_seconds = math.inf
+        on_weights = self._adopt if config.central is None else None
+        self._connection = Connection(on_weights, lambda: self._dispatcher.wake())
         self._uplink = self._connection.uplink
         self._uplink.lockstep = config.lockstep
         self._metrics = Metrics()
@@ -104,7 +115,25 @@ class Crew:
     async def connect(self, address: str, identity: bytes) -> None:
         """Join the learner, and wait for its first weights."""
         self._group.start_soon(self._connection.serve, address, identity)
-        await self.wait_for_version(0)
+        if self._config.central is None:
+            await self.wait_for_version(0)
+
+    def keep_fresh(self) -> None:
+        """Ask for new weights at once from now on, even with no actors."""
+        self._uplink.is_serving = True
+
+    async def listen(self, address: str, device: str) -> None:
+        """Become the server of central inference. Call this before `connect`."""
+        config = self._config
+        self._runner.policy = Policy(config.source.spaces, config.model, {}, device)
+        self.keep_fresh()
+        desk = Desk(self.policy, Limits())
+
+        async def serve() -> None:
+            async with Server.open(desk, address, description=without_limits(desk.layout)):
+                await anyio.sleep_forever()
+
+        self._group.start_soon(serve)
 
     async def wait_for_version(self, version: int) -> None:
         while (held := self._uplink.version) < version:
@@ -169,7 +198,7 @@ class Crew:
             actor_records=self._tally.report(len(self._actors)),
             steps=collector.steps,
             pending_steps=collector.recorder.steps + self._uplink.steps,
-            dropped_steps=collector.dropped_steps,
+            drop_reasons={"unusable": collector.dropped_steps},
             episodes=collector.episodes,
             recent_returns=list(collector.recent_returns),
             events=dict(self._metrics.events),
@@ -242,7 +271,9 @@ class Crew:
 
     def _release(self, actor: Actor) -> None:
         self._collect()
-        self._collector.recorder.close(self._dispatcher.rows([actor.slot]))
+        recorder, rows = self._collector.recorder, self._dispatcher.rows([actor.slot])
+        recorder.close(rows)
+        self._uplink.close(recorder.stream[rows].tolist())
         self._leavers.discard(actor)
         heapq.heappush(self._free_slots, actor.slot)
 

@@ -15,7 +15,7 @@ from asyncrl.envs.pool import Lease
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import EnvError, require_int
 from asyncrl.models.policy import Policy
-from asyncrl.serving.async_policy import LearnedPolicy
+from asyncrl.serving.async_policy import OwnPolicy
 from asyncrl.serving.runner import INLINE_SECONDS
 from asyncrl.tasks import natively, task_group
 
@@ -67,7 +67,7 @@ class EvaluationJob:
 
         layout = model.layout(replace(source.spaces, state_space=None))
         # A policy of its own, so that it shares no network with those that go on training.
-        server = LearnedPolicy(Policy(layout.spaces, model, self.policy.weights), seed=self.seed)
+        server = OwnPolicy(Policy(layout.spaces, model, self.policy.weights), seed=self.seed)
         server.runner.inline_seconds = inline_seconds
         returns, lengths = np.zeros(self.episodes), np.zeros(self.episodes, int)
         rounds = iter(range(0, self.episodes, at_once))  # shared: a worker takes the next when free
@@ -89,7 +89,7 @@ class EvaluationJob:
         )
 
     async def _play(
-        self, envs: Envs, board: Board, server: LearnedPolicy, returns: Array, lengths: Array
+        self, envs: Envs, board: Board, server: OwnPolicy, returns: Array, lengths: Array
     ) -> None:
         """Play one episode in each of the first `len(returns)` rows, or one of a whole team.
 
@@ -119,7 +119,7 @@ class EvaluationJob:
         if is_team:
             returns /= agents
 
-    async def _step(self, envs: Envs, board: Board, server: LearnedPolicy) -> bool:
+    async def _step(self, envs: Envs, board: Board, server: OwnPolicy) -> bool:
         rows = len(board.observation)
         batch, mine = await server.ask(
             board.layout.split(board.observation), not self.deterministic

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from asyncrl.algorithms.schedule import Schedule, require_rate
+from asyncrl.algorithms.views import SlidingWindows, Transform, require_transform
 from asyncrl.envs.spaces import Spaces
-from asyncrl.errors import require_int, require_number
+from asyncrl.errors import SettingsError, require_int, require_number
 from asyncrl.models.batch import Batch
 from asyncrl.models.config import Model
 
@@ -28,12 +29,18 @@ class Plan:
     """How to cut the stream of steps."""
 
     rollout_length: int  # steps per segment, at most
-    batch_size: int  # steps that the learner takes at a time, exactly
+    batch_size: int  # new steps that the learner takes at a time
     publish_every: int = 1  # batches between the versions that actors get
+    view: SlidingWindows | None = None  # how segments are cut again for `update`; it never changes
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            require_int(name, value)
+        for name in ("rollout_length", "batch_size", "publish_every"):
+            require_int(name, getattr(self, name))
+        if not isinstance(self.view, SlidingWindows | None):
+            raise SettingsError(
+                f"view must be like asyncrl.WholeEpisodes() or SlidingWindows(32, 8), "
+                f"not {self.view!r:.80}"
+            )
 
 
 @runtime_checkable
@@ -61,8 +68,10 @@ class PolicyGradient:
     value_coefficient: float = 0.5
     entropy_coefficient: float | Schedule = 0.0
     max_grad_norm: float = 0.5
+    transform: Transform | None = None
 
     def __post_init__(self) -> None:
+        require_transform(self.transform)
         for name in ("learning_rate", "critic_learning_rate"):
             if getattr(self, name) is not None:
                 require_rate(name, getattr(self, name))

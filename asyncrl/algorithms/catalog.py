@@ -28,8 +28,8 @@ def describe_algorithm(algorithm: Algorithm) -> dict[str, Any]:
     built_in = (name for name, known in ALGORITHMS.items() if known is kind)
     names = [field.name for field in fields(kind)] if is_dataclass(kind) else []
     values = {name: _plain(getattr(algorithm, name)) for name in names}
-    if values.pop("processor", None) is not None:  # code is never stored
-        values["processor"] = CUSTOM
+    if values.pop("transform", None) is not None:  # code is never stored
+        values["transform"] = CUSTOM
     return {"algo": next(built_in, f"{kind.__module__}.{kind.__name__}"), "algorithm": values}
 
 
@@ -41,10 +41,10 @@ def algorithm_from(description: Mapping[str, Any]) -> Algorithm:
             f"algo is {name!r}, but only {', '.join(ALGORITHMS)} are built in; "
             "pass any other to Trainer yourself"
         )
-    if description["algorithm"].get("processor") == CUSTOM:
+    if description["algorithm"].get("transform") == CUSTOM:
         raise SettingsError(
-            "this run has your own processor, whose code a checkpoint never holds; pass its "
-            f"algorithm again, as in {name.upper()}(processor=...)"
+            "this run has your own transform, whose code a checkpoint never holds; pass its "
+            f"algorithm again, as in {name.upper()}(transform=...)"
         )
     known = {field.name for field in fields(ALGORITHMS[name])}
     if unknown := sorted(description["algorithm"].keys() - known):

@@ -34,12 +34,13 @@ class IMPALA(PolicyGradient):
 
         network.observe(batch)
         log_prob, entropy, value = network.score(batch)
-        staleness = (log_prob.detach() - batch.log_prob).exp()
+        staleness = batch.ratios(log_prob.detach())
         values, last_values = network.critic.denormalize(value.detach()), network.last_values(batch)
         advantages, returns = vtrace(
             batch, values, last_values, staleness, self.gamma, self.gae_lambda
         )
-        advantages = network.advantage_scaler.forward(advantages) * staleness.clamp(max=1)
+        advantages = network.advantage_scaler.forward(advantages, batch.sampled)
+        advantages *= staleness.clamp(max=1)
 
         policy_loss = -(advantages * log_prob).mean()
         value_loss = mse_loss(value, network.critic.normalize(returns))

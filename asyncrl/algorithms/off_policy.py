@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from asyncrl.algorithms.base import Plan
-from asyncrl.algorithms.processors import StepProcessor
 from asyncrl.algorithms.schedule import Schedule, require_rate
+from asyncrl.algorithms.views import Transform, require_transform
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import SettingsError, require_int, require_number, require_one_of
 from asyncrl.models.batch import ReplayBatch
@@ -35,7 +35,7 @@ class OffPolicy(ABC):
 
     gamma: float = 0.99
     n_step: int = 1
-    processor: StepProcessor | None = None
+    transform: Transform | None = None
     batch_size: int = 256
     replay_ratio: float = 1.0
     buffer_size: int | None = None
@@ -59,8 +59,7 @@ class OffPolicy(ABC):
         require_number("replay_ratio", self.replay_ratio, *RATIOS)
         require_rate("importance_exponent", self.importance_exponent, positive=False, most=1)
         require_one_of("prioritized", self.prioritized, (True, False))
-        if self.processor is not None and not callable(self.processor):
-            raise SettingsError(f"processor must be a function, not {self.processor!r:.80}")
+        require_transform(self.transform)
 
     def plan(self, envs: int, model: Model) -> Plan:
         """Credit keeps the actors within two rounds, which is what holds the replay ratio."""

@@ -64,14 +64,14 @@ class PPO(PolicyGradient):
 
         network.observe(batch)
         anchor = network.assess(batch)
-        staleness = (anchor.log_prob - batch.log_prob).exp()
+        staleness = batch.ratios(anchor.log_prob)
         values, last_values = network.critic.denormalize(anchor.value), network.last_values(batch)
         advantages, returns = vtrace(
             batch, values, last_values, staleness, self.gamma, self.gae_lambda
         )
         network.critic.adapt(returns)
         targets = network.critic.normalize(returns)
-        advantages = network.advantage_scaler.forward(advantages)
+        advantages = network.advantage_scaler.forward(advantages, batch.sampled)
         advantages *= staleness.clamp(max=MAX_IMPORTANCE_WEIGHT)
 
         minibatch_size = self.minibatch_size or min(max(len(batch) // 4, 128), 512)
@@ -79,6 +79,8 @@ class PPO(PolicyGradient):
             for rows in network.minibatches(batch, minibatch_size):
                 log_prob, entropy, value = network.score(batch, rows, entropy=bonus > 0)
                 ratio = (log_prob.detach() - anchor.log_prob.take(rows)).exp_()
+                if batch.sampled is not None:  # an override may lie so far out that it overflows
+                    ratio = ratio.where(batch.sampled.take(rows), 1)
                 clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
                 advantage = advantages.take(rows)
                 gain, limit = ratio * advantage, clipped * advantage

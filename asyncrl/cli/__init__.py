@@ -7,18 +7,21 @@ import gymnasium
 from cyclopts import App, Parameter
 
 from asyncrl.cli.results import evaluate, export, plot
+from asyncrl.cli.serve import keygen, serve
 from asyncrl.cli.train import train
 from asyncrl.errors import AsyncRLError, EnvError
 
 app = App(
     name="asyncrl",
-    help="Train and evaluate reinforcement-learning policies.",
+    help="Train, evaluate and serve reinforcement-learning policies.",
     default_parameter=Parameter(negative=()),
 )
 app.command(train)
 app.command(evaluate, name="eval")
 app.command(export)
 app.command(plot)
+app.command(serve)
+app.command(keygen)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 Many = Parameter(consume_multiple=True)
+Hidden = Parameter(show=False)  # for an application's episodes, but saved with any run
 Switch = Annotated[bool | None, Parameter(negative=None)]  # has a --no- form too
 
 
@@ -38,6 +39,8 @@ class RunFlags:
     "Act and learn in turns, so that a seed gives the same weights."
     transport: Literal["ipc", "tcp"] | None = None
     "How actors reach the learner."
+    inference: Literal["local", "central"] | None = None
+    "Whether each actor process runs the policy, or one process on the learner's device."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +135,9 @@ class LimitFlags:
     "How many CPUs to plan for."
     serial_builds: Switch = None
     "Build envs one at a time."
+    open_episodes: Annotated[int | None, Hidden] = None
+    held_steps: Annotated[int | None, Hidden] = None
+    batch_wait: Annotated[float | None, Hidden] = None
 
 
 @dataclass(frozen=True, kw_only=True)

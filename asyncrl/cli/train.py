@@ -73,8 +73,8 @@ def _resumed(given: Config) -> Config:
         raise SettingsError("--resume needs the --run-dir of the run to resume")
     folder = RunFolder(Path(given["run_dir"]).expanduser())
     saved = folder.read_settings()
-    if isinstance(table := saved.get("algorithm"), dict) and "processor" in table:
-        raise SettingsError(f"the run in {folder.path} has your own processor; resume it in Python")
+    if isinstance(table := saved.get("algorithm"), dict) and "transform" in table:
+        raise SettingsError(f"the run in {folder.path} has your own transform; resume it in Python")
     configs.require_known_keys(saved, str(folder.path / SETTINGS))
     if not saved and "env" not in given:
         raise SettingsError(f"there is no run in {folder.path}; name an env to start one")

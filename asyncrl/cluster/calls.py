@@ -11,13 +11,12 @@ from typing import Any
 import msgpack
 
 from asyncrl.acting.evaluation import Evaluation
-from asyncrl.errors import AsyncRLError, ProcessError
+from asyncrl.errors import BY_NAME, AsyncRLError, ProcessError
 from asyncrl.reporting.stats import CrewReport, LearnerReport
 
 LAST_WORDS = -1  # in place of a call's number: why the child is about to end
 
 _RECORDS = (CrewReport, LearnerReport, Evaluation)
-_ERRORS = {error.__name__: error for error in AsyncRLError.__subclasses__()}
 
 
 class RemoteTraceback(Exception):
@@ -43,7 +42,7 @@ def pack_result(call: int, result: object) -> bytes:
 def pack_error(call: int, error: Exception) -> bytes:
     name = type(error).__name__
     message, cause = str(error), error.__cause__
-    if name not in _ERRORS:
+    if name not in BY_NAME:
         message, cause = f"a child process raised {name}: {error}", error
     trace = "".join(traceback.format_exception(cause)) if cause else ""
     return _pack([call, None, [name, message, trace]])
@@ -54,7 +53,7 @@ def unpack_reply(data: bytes) -> tuple[int, Any, AsyncRLError | None]:
     if failure is None:
         return call, result, None
     name, message, trace = failure
-    error = _ERRORS.get(name, ProcessError)(message)
+    error = BY_NAME.get(name, ProcessError)(message)
     error.__cause__ = RemoteTraceback("\n" + trace) if trace else None
     return call, None, error
 

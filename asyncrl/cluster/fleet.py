@@ -16,13 +16,15 @@ import numpy as np
 from asyncrl.acting.crew import Crew, CrewConfig
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.cluster.archive import Archive
-from asyncrl.cluster.process import KEEP_ALL_MEMORY, Local, Process, Service
+from asyncrl.cluster.process import KEEP_ALL_MEMORY, Local, Process, Service, using_threads
 from asyncrl.cluster.roster import PooledRoster, Roster
 from asyncrl.envs.adapters import Options
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.registry import export_registry
 from asyncrl.envs.source import EnvSource
 from asyncrl.envs.turns import Turns
+from asyncrl.episodes.courier import Courier
+from asyncrl.episodes.desk import Desk
 from asyncrl.errors import ProcessError, UsageError
 from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.learner import Learner
@@ -31,7 +33,7 @@ from asyncrl.models.policy import Policy
 from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import Ledger
 from asyncrl.settings import Settings
-from asyncrl.tasks import CLEANUP_SECONDS, gather, race
+from asyncrl.tasks import CLEANUP_SECONDS, gather, race, task_group
 
 REPORT_SECONDS = 0.1
 MIN_EVALUATION_ENVS = 16
@@ -40,11 +42,16 @@ NICENESS = 10  # of actor processes: on a shared core, the learner and the appli
 
 
 class Fleet:
-    """Crew 0 is on the caller's loop. With actor processes it has no actors, but still serves."""
+    """Crew 0 is on the caller's loop. With actor processes it has no actors, but still serves.
+
+    With central inference, the last crew is its server, which has no actors either.
+    """
 
     learner: Process[Learner]
     local: Crew
     archive: Archive
+    desk: Desk
+    courier: Courier
 
     def __init__(
         self,
@@ -56,10 +63,11 @@ class Fleet:
     ) -> None:
         self.source = source
         self.settings = settings
-        self.ledger = Ledger(settings.processes + 1, metrics)
+        self.ledger = Ledger(settings.processes + 1 + (settings.inference == "central"), metrics)
         self._start_from = start
         self._crews: list[Service[Crew]] = []
-        basics = (self._crews, settings.limits.unresponsive, self._note_crew)
+        self._staffed: list[Service[Crew]] = []  # those that may have actors
+        basics = (self._staffed, settings.limits.unresponsive, self._note_crew)
         each = source.builds(settings.envs_per_actor)
         self._roster = Roster(*basics) if pool is None else PooledRoster(*basics, pool, each)
         resumed_at = start.about.get("trained_steps", 0) if start else 0
@@ -89,25 +97,69 @@ class Fleet:
                 grace=limits.grace,
                 info_keys=settings.logging.info_keys,
                 lockstep=settings.reproducible,
+                unresponsive=limits.unresponsive,
             )
             self.local = await stack.enter_async_context(Crew.open(crew))
             self._crews.append(Local(self.local))
-            openings: list[Callable[[], Awaitable[None]]] = []
-            registry = export_registry() if settings.processes else []
-            for index in range(1, settings.processes + 1):
-                name = f"actor process {index} (env {self.source.name})"
-                process: Process[Crew] = await stack.enter_async_context(
-                    Process.launch(name, folder, CLEANUP_SECONDS + 1, limits.unresponsive)
-                )
-                process.place(NICENESS, limits.pinned_cpus)
-                self._crews.append(process)
-                openings.append(
-                    partial(process.open, Crew.open, replace(crew, index=index), registry)
-                )
-            await self._start(openings, folder)
+            self.desk = Desk(self.local.policy, limits, self._why_not_record())
+            stack.callback(self.desk.close)
+            self.courier = Courier(self.desk)
+            self.ledger.report_episodes = self.courier.report
+            openings = await self._launch_crews(stack, crew, folder)
+            group = await stack.enter_async_context(task_group())
+            stack.callback(group.cancel_scope.cancel)
+            address, token = await self._start(openings, folder)
+            group.start_soon(self._carry_episodes, address, token + b"-episodes")
             yield self
 
-    async def _start(self, openings: list[Callable[[], Awaitable[None]]], folder: str) -> None:
+    async def _launch_crews(
+        self, stack: AsyncExitStack, local: CrewConfig, folder: str
+    ) -> list[Callable[[], Awaitable[None]]]:
+        """Start their processes, and return the calls that open them."""
+        settings, limits = self.settings, self.settings.limits
+        openings: list[Callable[[], Awaitable[None]]] = []
+        registry = export_registry() if settings.processes else []
+
+        async def launch(name: str, config: CrewConfig, niceness: int, threads: int = 1) -> None:
+            process: Process[Crew] = await stack.enter_async_context(
+                Process.launch(
+                    name, folder, CLEANUP_SECONDS + 1, limits.unresponsive, using_threads(threads)
+                )
+            )
+            process.place(niceness, limits.pinned_cpus)
+            config = replace(config, index=len(self._crews))
+            openings.append(partial(process.open, Crew.open, config, registry))
+            self._crews.append(process)
+
+        acting = local
+        if settings.inference == "central":  # unpickling the user's module would import torch
+            model = replace(local.model, encoder="auto")
+            acting = replace(local, model=model, central=_central_address(folder))
+        for index in range(1, settings.processes + 1):
+            await launch(f"actor process {index} (env {self.source.name})", acting, NICENESS)
+        self._staffed += self._crews
+        if settings.inference == "central":
+            await launch("the inference process", local, 0, max(limits.cores // 2, 1))
+        return openings
+
+    def _why_not_record(self) -> str | None:
+        if self.settings.reproducible:
+            return "this trainer is reproducible"
+        return (
+            "this trainer has a central critic"
+            if self.source.spaces.state_space is not None
+            else None
+        )
+
+    async def _carry_episodes(self, address: str, identity: bytes) -> None:
+        await self.courier.wait_until_used()
+        self.local.keep_fresh()
+        await self.courier.serve(address, identity)
+
+    async def _start(
+        self, openings: list[Callable[[], Awaitable[None]]], folder: str
+    ) -> tuple[str, bytes]:
+        """Returns the learner's address, and the token that it hears."""
         settings, token = self.settings, secrets.token_hex(16).encode()
         config = LearnerConfig(
             spaces=self.source.spaces,
@@ -120,6 +172,7 @@ class Fleet:
             token=token,
             reward_limit=self.source.reward_limit,
             lockstep=settings.reproducible,
+            batch_wait=settings.limits.batch_wait,
         )
 
         async def build_envs() -> None:  # while the learner imports torch
@@ -133,18 +186,24 @@ class Fleet:
             await self.note_learner()
         address, device = await self.learner.call(Learner.describe)
         self.settings = replace(self.settings, device=device)
+        if settings.inference == "central":
+            await self._crews[-1].call(Crew.listen, _central_address(folder), device)
         await gather(
             partial(crew.call, Crew.connect, address, b"%b-%d" % (token, index))
             for index, crew in enumerate(self._crews)
         )
+        return address, token
 
     async def scale(self, actors: int) -> None:
+        if actors:
+            self.source.require_envs("an actor")
         try:
             await self._roster.scale(actors)
         finally:
             self.settings = self.settings.with_actors(self._roster.actors)
 
     async def configure(self, options: Options) -> None:
+        self.source.require_envs("configure_envs")
         if not self.source.takes_options:
             raise UsageError(
                 f"env {self.source.name} resets its rows by itself, where options can't reach; "
@@ -165,6 +224,7 @@ class Fleet:
                 await anyio.sleep(REPORT_SECONDS)
                 await note()
 
+        self.courier.resume()
         calls: list[Callable[[], Awaitable[object]]] = [partial(follow, self.note_learner)]
         for index, crew in enumerate(self._crews):
             calls.append(partial(crew.call, Crew.wait_for_fault))
@@ -192,6 +252,7 @@ class Fleet:
             if restore is not None:
                 await self.learner.call(Learner.restore, restore.tensors)
             await gather(partial(pause_crew, index, True) for index in range(len(self._crews)))
+            await self.courier.pause(deliver=True)
             await self.note_learner()
             await self.local.wait_for_version(self.ledger.version)
 
@@ -199,6 +260,7 @@ class Fleet:
             await race(pause_in_order, self.learner.wait_for_death)
         except ProcessError as error:
             self.ledger.write_off_learner()
+            await self.courier.pause(deliver=False)
             failures.append(error)
             await gather(partial(pause_crew, index, False) for index in range(len(self._crews)))
         if failures:
@@ -229,6 +291,7 @@ class Fleet:
         """Play where the training envs do; but a foreign async env belongs on the caller's loop."""
         settings = self.settings
         source, pool = other or (self.source, self._roster.pool)
+        source.require_envs("an evaluation without env=")
         job = EvaluationJob(
             replace(source, turns=self.source.turns),
             *snapshot,
@@ -250,6 +313,10 @@ class Fleet:
 
     async def note_learner(self) -> None:
         self.ledger.note_learner(await self.learner.call(Learner.report))
+
+
+def _central_address(folder: str) -> str:
+    return f"ipc://{folder}/policy"
 
 
 def _private_folder() -> str:

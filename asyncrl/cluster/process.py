@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from types import MappingProxyType
 from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, TypeVarTuple
 
 import anyio
@@ -25,8 +26,6 @@ C = TypeVar("C")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
-# Each child has a core's worth of work, so thread pools would only fight over the cores.
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 # Otherwise glibc returns each batch's memory to the kernel, and faults it in again for the next.
 _KEEP_MEMORY = {"MALLOC_TOP_PAD_": str(1 << 25), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 KEEP_ALL_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
@@ -64,7 +63,7 @@ class Process(Generic[S]):
         folder: str,
         patience: float,
         env_call_limit: float = math.inf,
-        variables: Mapping[str, str] = _KEEP_MEMORY,
+        variables: Mapping[str, str] = MappingProxyType({}),
     ) -> AsyncIterator[Self]:
         """Start a child. On exit it has `patience` seconds to end by itself, and is then killed."""
         ours, theirs = socket.socketpair()
@@ -176,6 +175,11 @@ class Process(Generic[S]):
                 reply.set_exception(self._obituary())
 
 
+def using_threads(threads: int) -> dict[str, str]:
+    """Most children have a core's worth of work, so thread pools would only fight over cores."""
+    return {f"{pool}_NUM_THREADS": str(threads) for pool in ("OMP", "OPENBLAS", "MKL")}
+
+
 def _spawn(
     descriptor: int, folder: str, env_call_limit: float, variables: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
@@ -185,7 +189,13 @@ def _spawn(
         [sys.executable, "-P", "-u", "-m", "asyncrl.cluster.child", *arguments],
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor],
-        env={**_ONE_THREAD, **_KEEP_MEMORY, **variables, **os.environ, "PYTHONPATH": import_path},
+        env={
+            **using_threads(1),
+            **_KEEP_MEMORY,
+            **variables,
+            **os.environ,
+            "PYTHONPATH": import_path,
+        },
         process_group=0,  # Ctrl-C is for the parent, which then stops its children in order
     )
 

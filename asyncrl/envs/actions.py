@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from asyncrl.arrays import Array, every
-from asyncrl.envs.fields import Leaf, Shape, as_numbers
+from asyncrl.envs.fields import Fields, Leaf, Shape, as_numbers
 from asyncrl.envs.spaces import Path, assemble, choices_of, leaves, name_of
 from asyncrl.errors import ObservationError
 
@@ -55,6 +55,19 @@ class Part(Leaf):
         shaped: Array = actions.astype(self.dtype).reshape(-1, *self.shape)
         return shaped
 
+    def unfit(self, action: Array) -> Array:
+        """The columns of the sample that `fit` would turn into this one action."""
+        self.require_usable(action)
+        values: Array = action.ravel().astype(np.float64)
+        if not isinstance(self.space, Box):
+            values -= self.blank.ravel()
+            return values
+        if not every((self.low <= values) & (values <= self.high)):
+            raise ObservationError(f"{self.name} is {action!s:.80}, which is outside {self.space}")
+        values -= self.centre
+        np.divide(values, self.scale, out=values, where=self.scale > 0)
+        return values
+
 
 class Actions:
     """A sample is a row: an index for each choice, then the reals. One choice alone is a scalar."""
@@ -88,6 +101,8 @@ class Actions:
             logits, columns = slice(logit, logit + width * size), slice(column, column + width)
             self.choices.append(Choices(width, size, logits, columns))
             logit, column = logits.stop, columns.stop
+        self.sample_shape = () if self.is_one_choice else (self.indices + self.reals,)
+        self.sample_dtype = np.dtype(np.float32 if self.reals or self.choices[1:] else np.int64)
 
     def from_samples(self, samples: Array) -> Array:
         """One action per row. Nested ones are dicts and tuples in an array of objects."""
@@ -112,6 +127,36 @@ class Actions:
         parts = {part.path: part for part in self.parts}
         return assemble(self.space, lambda path: np.stack([parts[path].read(a) for a in actions]))
 
+    def flatten(self, action: Any) -> Fields:
+        """Copies of one action's arrays, by name, each with a batch axis."""
+        return {part.name: part.read(action)[None].copy() for part in self.parts}
+
+    def fields_of(self, samples: Array) -> Fields:
+        """The arrays of these samples' actions, by name."""
+        table = samples.reshape(len(samples), -1)
+        return {part.name: part.fit(table[:, part.columns]) for part in self.parts}
+
+    def nest(self, fields: Mapping[str, Array], single: bool) -> Any:
+        """The first row of `fields_of` as an action, or all rows as `batched` gives them."""
+        arrays = {}
+        for part in self.parts:
+            array = np.array(fields[part.name][0] if single else fields[part.name])
+            arrays[part.path] = array if isinstance(part.space, Box) else array[()]
+        return assemble(self.space, arrays.__getitem__)
+
+    def to_sample(self, fields: Mapping[str, Array]) -> Array:
+        """The sample of the one action in these fields, which must belong to the space."""
+        if missing := [part.name for part in self.parts if part.name not in fields]:
+            raise ObservationError(f"{missing[0]} is missing")
+        columns = [
+            part.unfit(part.cast(fields[part.name], (1, *part.shape))) for part in self.parts
+        ]
+        with np.errstate(over="ignore"):
+            sample = np.concatenate(columns).astype(self.sample_dtype).reshape(self.sample_shape)
+        if not np.all(np.abs(sample) < WIDEST_RANGE):
+            raise ObservationError(f"an action's values must be within {WIDEST_RANGE:g} of 0")
+        return sample
+
     def read_mask(self, mask: Any, batch: Shape = ()) -> Array:
         """One flag per logit, from a flat mask or from one that is nested like the space."""
         if not self.logits:
@@ -119,6 +164,12 @@ class Actions:
         allowed = np.ones((*batch, self.logits), bool)
         self._fill(allowed, self.space, mask, ())
         return allowed
+
+    def read_flat_mask(self, mask: Array, rows: int) -> Array:
+        """A copy of one that is in the order of the logits already."""
+        if not self.logits:
+            return self.read_mask(mask)  # which refuses it
+        return _flags(MASK, mask, (rows,), [self.logits]).copy()
 
     def _fill(self, allowed: Array, space: Space[Any], mask: Any, path: Path) -> None:
         if mask is None:

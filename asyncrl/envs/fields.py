@@ -39,12 +39,15 @@ class Leaf:
 
     def read(self, value: Any, batch: Shape = ()) -> Array:
         """This leaf of `value`, perhaps not copied, refusing what a cast would silently change."""
-        array: Array = find(self.name, value, self.path) if self.path else value
+        found = find(self.name, value, self.path) if self.path else value
+        return self.cast(found, batch + self.own_shape)
+
+    def cast(self, array: Array, shape: Shape) -> Array:
         if type(array) is not np.ndarray or array.dtype is not self.dtype:
             array = as_numbers(self.name, array)
-        if array.shape != batch + self.own_shape:
+        if array.shape != shape:
             raise ObservationError(
-                f"{self.name} has shape {array.shape}, but its space says {batch + self.own_shape}"
+                f"{self.name} has shape {array.shape}, but its space says {shape}"
             )
         if array.dtype is self.dtype:
             return array
@@ -143,6 +146,21 @@ class Tree:
         for items in self.sequences:
             items.write(fields, value, batch)
 
+    def receive(self, arrays: Mapping[str, Array]) -> Fields:
+        """Copies of the fields among these arrays, which must have the same rows."""
+        if missing := [leaf.name for leaf in self.leaves if leaf.name not in arrays]:
+            raise ObservationError(f"{missing[0]} is missing")
+        rows = max((*arrays[self.leaves[0].name].shape, 1)[0], 1)
+        fields = {x.name: x.cast(arrays[x.name], (rows, *x.shape)).copy() for x in self.leaves}
+        for items in self.sequences:
+            if not 0 <= fields[items.name].min() <= fields[items.name].max() <= items.most:
+                raise ObservationError(f"{items.name} must be a length from 0 to {items.most}")
+        return fields
+
+    def require_usable(self, fields: Fields) -> None:
+        for leaf in self.leaves:
+            leaf.require_usable(fields[leaf.name])
+
     def batch_of(self, value: Any) -> Shape:
         """(n,) if `value` is a batch, else (). Sequences alone can't tell, and count as one."""
         if not self.arrays:
@@ -170,6 +188,10 @@ class Tree:
             padded = assemble(items.space.feature_space, inner.__getitem__)
             from_path[items.path] = (padded, fields[items.name])
         return assemble(self.space, from_path.__getitem__)
+
+
+def rows_of(fields: Fields) -> int:
+    return len(next(iter(fields.values())))
 
 
 def find(name: str, value: Any, path: Path) -> Any:

@@ -5,6 +5,7 @@ critic's view. So recording, sending and batching are the same for every space a
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from gymnasium.spaces import Dict
 
 from asyncrl.arrays import Array
 from asyncrl.envs.actions import MASK, Actions
-from asyncrl.envs.fields import Fields, Shape, Tree, as_numbers
+from asyncrl.envs.fields import Fields, Shape, Tree, as_numbers, rows_of
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ObservationError
 
@@ -111,27 +112,63 @@ class Layout:
 
     def request(self, observation: Any, mask: Any, state: Any) -> tuple[Fields, bool]:
         """A caller's arguments, copied, with a batch axis; and whether they came without one."""
+        fields, single = self.flatten(observation, mask, state)
+        return self.complete(fields), single
+
+    def flatten(self, observation: Any, mask: Any, state: Any) -> tuple[Fields, bool]:
+        """The first half of `request`: the fields that the caller gave."""
         batch = self.observation.batch_of(observation)
         fields = {x.name: np.empty(batch + x.shape, x.dtype) for x in self.observation.leaves}
         self.observation.write(fields, observation, batch)
-        for leaf in self.observation.leaves:
-            leaf.require_usable(fields[leaf.name])
         if mask is None and self._mask_is_observed:
             mask = observation[MASK]
-        if mask is not None:
-            fields[MASK] = self.actions.read_mask(mask, batch)
-            if not fields[MASK].any(-1).all():
-                raise ObservationError(f"the {MASK} allows no action")
-        elif self.spaces.masked:
+        self._add(fields, mask, state, batch)
+        return fields if batch else {name: a[None] for name, a in fields.items()}, not batch
+
+    def receive(self, arrays: Mapping[str, Array]) -> Fields:
+        """Copies of fields that were flattened by a peer, which may have done it wrong."""
+        fields = self.observation.receive(arrays)
+        if unknown := arrays.keys() - fields.keys() - {MASK, STATE}:
+            raise ObservationError(f"the policy has no input {unknown.pop()!r:.80}")
+        rows, mask = rows_of(fields), None
+        if MASK in arrays:
+            fields[MASK] = self.actions.read_flat_mask(arrays[MASK], rows)
+        elif self._mask_is_observed:
+            mask = self.observation.nest(fields)[MASK]
+        self._add(fields, mask, arrays.get(STATE), (rows,))
+        return fields
+
+    def complete(self, fields: Fields) -> Fields:
+        """The second half of `request`: refuse what a model can't take, and add a missing state."""
+        self.observation.require_usable(fields)
+        if MASK in fields and not fields[MASK].any(-1).all():
+            raise ObservationError(f"the {MASK} allows no action")
+        if MASK not in fields and self.spaces.masked:
             raise ObservationError(
                 f"this policy was trained with action masks, so it needs {MASK}=; "
                 "all ones allows every action"
             )
-        if self.initial_state is not None:
+        if self.initial_state is not None and STATE not in fields:
+            fields[STATE] = self.initial_state[None].repeat(rows_of(fields), 0)
+        return fields
+
+    def pack(self, fields: Fields) -> Array:
+        """The row that holds these fields of one observation. Those that are missing are 0."""
+        if not self.packed:
+            return fields[OBSERVATION][0, ...]
+        row = np.zeros(self.shape, self.dtype)
+        for name, view in self.split(row).items():
+            if name in fields:
+                view[...] = fields[name][0]
+        return row
+
+    def _add(self, fields: Fields, mask: Any, state: Any, batch: Shape) -> None:
+        if mask is not None:
+            fields[MASK] = self.actions.read_mask(mask, batch)
+        if state is not None:
+            if self.initial_state is None:
+                raise ObservationError("this policy has no memory, so state must be None")
             fields[STATE] = _state(state, self.initial_state, batch)
-        elif state is not None:
-            raise ObservationError("this policy has no memory, so state must be None")
-        return {name: a if batch else a[None] for name, a in fields.items()}, not batch
 
 
 def observes_mask(spaces: Spaces) -> bool:
@@ -139,9 +176,8 @@ def observes_mask(spaces: Spaces) -> bool:
 
 
 def _state(state: Any, initial: Array, batch: Shape) -> Array:
-    if state is None:
-        return np.broadcast_to(initial, batch + initial.shape).copy()
-    array = as_numbers(STATE, state).astype(initial.dtype)
+    with np.errstate(over="ignore"):
+        array = as_numbers(STATE, state).astype(initial.dtype)
     if array.shape != batch + initial.shape:
         raise ObservationError(f"state has shape {array.shape}, not {batch + initial.shape}")
     if not np.isfinite(array).all():

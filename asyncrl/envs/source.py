@@ -4,13 +4,15 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from asyncrl.envs import ids
+from asyncrl.envs.actions import Actions
 from asyncrl.envs.adapters import AsyncEnv, Envs, Options, SyncEnvs, resolved
 from asyncrl.envs.board import Board
+from asyncrl.envs.layout import observes_mask
 from asyncrl.envs.masks import with_masks_in_info
 from asyncrl.envs.pool import Lease, Pool
 from asyncrl.envs.spaces import Spaces
@@ -31,7 +33,7 @@ class EnvSource:
 
     name: str
     id: str | None  # None unless the user named the env
-    factory: Callable[..., Any]  # a pool's takes a resource
+    factory: Callable[..., Any] | None  # a pool's takes a resource
     spaces: Spaces
     is_async: bool
     is_team: bool  # a PettingZoo env
@@ -41,6 +43,32 @@ class EnvSource:
     reward_threshold: float | None
     reward_limit: float = math.inf  # that the learner clips rewards to
     turns: Turns | None = None  # if its envs are built one at a time
+
+    @classmethod
+    def without_envs(cls, spaces: Spaces, central: bool) -> "EnvSource":
+        """For a trainer whose application supplies the episodes."""
+        if central or spaces.state_space is not None:
+            raise SettingsError("a central critic needs a PettingZoo env; episodes have no state()")
+        has_choices = Actions(spaces.action_space).logits > 0
+        if spaces.masked and not has_choices:
+            raise SettingsError(f"masked is True, but {spaces.action_space} has no choices to mask")
+        return cls(
+            name="none: the application's episodes",
+            id=None,
+            factory=None,
+            spaces=replace(spaces, masked=spaces.masked or (has_choices and observes_mask(spaces))),
+            is_async=True,
+            is_team=False,
+            size=None,
+            has_mask_method=False,
+            takes_options=False,
+            reward_threshold=None,
+        )
+
+    def require_envs(self, need: str) -> Callable[..., Any]:
+        if self.factory is None:
+            raise SettingsError(f"{need} needs an env, and this trainer has only Spaces")
+        return self.factory
 
     def batch_shape(self, rows: int) -> tuple[int, ...]:
         """The leading axes of the actions that `rows` opened envs take: none for one async env."""
@@ -59,7 +87,9 @@ class EnvSource:
             async with AsyncExitStack() as stack:
                 envs = []
                 for index in range(self.builds(len(rows))):
-                    factory = partial(self.factory, *(leases[index] if leases else ()))
+                    factory = partial(
+                        self.require_envs("acting"), *(leases[index] if leases else ())
+                    )
                     env = await build(factory, stack, self.turns, must_close=bool(leases))
                     envs.append(with_masks_in_info(env) if self.has_mask_method else env)
                 if self.is_team:

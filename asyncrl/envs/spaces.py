@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Space, Tuple
 
 from asyncrl.arrays import Array
-from asyncrl.errors import SettingsError
+from asyncrl.errors import SettingsError, require_one_of
 
 MAX_DEPTH = 32
 
@@ -19,12 +19,15 @@ _ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
 
 @dataclass(frozen=True)
 class Spaces:
+    """As a trainer's env, it means that the application supplies the episodes."""
+
     observation_space: Space[Any]
     action_space: Space[Any]
     masked: bool = field(default=False, compare=False)  # observations come with action masks
     state_space: Space[Any] | None = field(default=None, compare=False)  # for a central critic
 
     def __post_init__(self) -> None:
+        require_one_of("masked", self.masked, (True, False))
         _require_supported("observation_space", self.observation_space, sequences=True)
         _require_supported("action_space", self.action_space, sequences=False)
         if self.state_space is not None:
@@ -32,6 +35,22 @@ class Spaces:
 
     def __str__(self) -> str:
         return f"observations {self.observation_space} and actions {self.action_space}"
+
+    def describe(self, arrays: dict[str, Array]) -> dict[str, Any]:
+        """As JSON, which refers by name to what this adds to `arrays`."""
+        first = len(arrays)
+
+        def store(array: Array) -> str:
+            arrays[name := f"space.{len(arrays) - first}"] = array
+            return name
+
+        roles = {role: s for role, s in vars(self).items() if isinstance(s, Space)}
+        return {"spaces": {r: describe(s, store) for r, s in roles.items()}, "masked": self.masked}
+
+    @classmethod
+    def rebuild(cls, description: Mapping[str, Any], arrays: Mapping[str, Array]) -> "Spaces":
+        roles = {role: rebuild(s, arrays) for role, s in description["spaces"].items()}
+        return cls(masked=bool(description["masked"]), **roles)
 
 
 def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -40,7 +40,7 @@ def filmed(source: EnvSource, path: Path) -> Iterator[EnvSource]:
 
     def make() -> _Filmed:
         try:
-            return _Filmed(source.factory(render_mode="rgb_array"), film)
+            return _Filmed(source.require_envs("a video")(render_mode="rgb_array"), film)
         except TypeError as error:
             if "render_mode" not in str(error):
                 raise

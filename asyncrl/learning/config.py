@@ -20,3 +20,4 @@ class LearnerConfig:
     token: bytes  # only peers whose identity starts with this are heard
     reward_limit: float = math.inf
     lockstep: bool = False
+    batch_wait: float = math.inf  # seconds for an application's episodes to fill a batch

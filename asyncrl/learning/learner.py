@@ -9,16 +9,19 @@ from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import Self
 
+import anyio
+
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.arrays import Array
+from asyncrl.errors import SettingsError
 from asyncrl.learning.config import LearnerConfig
+from asyncrl.learning.intake import Intake, WindowedIntake
 from asyncrl.learning.replay_file import read_replay, write_replay
 from asyncrl.models.checkpoint import Checkpoint, acting_weights
 from asyncrl.reporting.stats import LearnerReport
 from asyncrl.tasks import task_group
 from asyncrl.wire.codec import Message
 from asyncrl.wire.hub import Hub
-from asyncrl.wire.segments import SegmentQueue
 from asyncrl.wire.socket import Socket
 from asyncrl.wire.weights import PolicyState
 
@@ -27,6 +30,7 @@ from asyncrl.wire.weights import PolicyState
 CREDIT_IN_BATCHES = 2
 # A call from the parent, such as `stop`, takes a few turns of the loop to arrive.
 TURNS_PER_UPDATE = 6
+LEAST_BATCH = 2  # a lone step has nothing to be compared with
 
 
 class Learner:
@@ -38,9 +42,12 @@ class Learner:
         self._config = config
         self._trainee = (Replayer if isinstance(config.algorithm, OffPolicy) else Trainee)(config)
         self._socket = socket
-        self._queue = SegmentQueue()
-        self._hub = Hub(socket.send, self._queue.put)
         self._plan = config.algorithm.plan(1, config.model)
+        view = self._plan.view
+        if view is not None and view.interval < view.length and self._trainee.replay is not None:
+            raise SettingsError("a replay buffer holds each step once, so windows can't overlap")
+        self._intake = Intake() if view is None else WindowedIntake(view)
+        self._hub = Hub(socket.send, self._intake.put, self._intake.close)
         self._changed = asyncio.Event()
         self._limit = 0.0  # it updates while it has trained on fewer steps
         self._version = -1
@@ -68,15 +75,21 @@ class Learner:
     async def train(self, steps: int | None) -> None:
         """Update until `steps` more are trained on, or until `stop` or cancellation."""
         self._limit = self._trainee.trained_steps + (steps or math.inf)
+        deadline = math.inf
         while self._trainee.trained_steps < self._limit:
-            if self._queue.steps >= self._plan.batch_size:
-                self._update()
+            ready = self._intake.ready
+            if self._hub.has_episodes and ready >= LEAST_BATCH:  # whose traffic may be low
+                deadline = min(deadline, anyio.current_time() + self._config.batch_wait)
+            if ready >= self._plan.batch_size or anyio.current_time() >= deadline:
+                self._update(min(ready, self._plan.batch_size))
                 self._exchange()
                 for _ in range(TURNS_PER_UPDATE):
                     await asyncio.sleep(0)
+                deadline = math.inf
             else:
                 self._changed.clear()
-                await self._changed.wait()
+                with anyio.CancelScope(deadline=deadline):
+                    await self._changed.wait()
 
     async def stop(self) -> None:
         self._limit = 0
@@ -88,7 +101,7 @@ class Learner:
     async def report(self) -> LearnerReport:
         return LearnerReport(
             trained_steps=self._trainee.trained_steps,
-            pending_steps=self._queue.steps,
+            pending_steps=self._intake.steps,
             dropped_steps=self._trainee.dropped_steps,
             updates=self._trainee.updates,
             version=self._version,
@@ -128,7 +141,7 @@ class Learner:
         self._socket.drain(self._receive)
         self._plan = self._config.algorithm.plan(max(self._hub.envs, 1), self._config.model)
         batches = 1 if self._config.lockstep else CREDIT_IN_BATCHES
-        credit = batches * self._plan.batch_size - self._queue.steps
+        credit = batches * self._plan.batch_size - self._intake.ready
         self._hub.answer(credit, self._plan.rollout_length)
         self._changed.set()
 
@@ -136,13 +149,14 @@ class Learner:
         if sender.startswith(self._config.token):
             self._hub.receive(sender, message)
 
-    def _update(self) -> None:
+    def _update(self, steps: int) -> None:
         started = time.perf_counter()
-        segments = self._queue.take(self._plan.batch_size)
-        self._trainee.update(segments)
+        segments, new = self._intake.take(steps)
+        self._trainee.update(segments, new)
         self._policy_lag = self._version - float(segments.version.mean())
         self._unpublished += 1
-        if self._unpublished >= self._plan.publish_every or self._config.lockstep:
+        is_due = self._unpublished >= self._plan.publish_every or steps < self._plan.batch_size
+        if is_due or self._config.lockstep:
             self._publish()
         self._update_seconds += time.perf_counter() - started
 

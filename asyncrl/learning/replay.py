@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from asyncrl.algorithms.processors import Windows
 from asyncrl.arrays import Array
 from asyncrl.envs.layout import Layout
 from asyncrl.errors import SettingsError
 from asyncrl.learning.frames import Frames, parts_of
 from asyncrl.learning.priorities import Priorities
+from asyncrl.learning.transitions import Windows
 from asyncrl.wire.segments import Segments
 
 USUAL_STEPS, USUAL_BYTES = 1_000_000, 4_000_000_000
@@ -81,7 +81,6 @@ class Replay:
             length=length,
             terminated=self._columns["terminated"][run[-1]],
             next_observation=self._observations(run[-1], after=True),
-            layout=self._layout,
         )
 
     def saved(self) -> Iterator[tuple[str, Array]]:
@@ -130,8 +129,7 @@ class Replay:
         if not places.all():  # once a lap, forget the streams that have left
             self._tips = {stream: tip for stream, tip in self._tips.items() if tip[1] >= oldest}
 
-        reached = np.roll(segments.observation, -1, 0)
-        reached[last] = segments.next_observation
+        reached = segments.reached
         for frames in self._frames:
             frames.add(places, previous, segments.observation, reached, segments.terminated)
         reward = segments.reward.astype(np.float32)

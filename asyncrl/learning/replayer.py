@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from asyncrl.algorithms.off_policy import OffPolicy
-from asyncrl.algorithms.processors import Transitions, n_step_transitions
 from asyncrl.algorithms.schedule import Schedule
 from asyncrl.arrays import Array, every
 from asyncrl.envs.actions import MASK
@@ -17,6 +14,7 @@ from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.memory import free_bytes
 from asyncrl.learning.replay import Replay
 from asyncrl.learning.trainee import Metrics, Trainee
+from asyncrl.learning.transitions import n_step_transitions
 from asyncrl.models.batch import ReplayBatch
 from asyncrl.models.checkpoint import TARGET
 from asyncrl.models.inputs import Tensors, split
@@ -29,12 +27,11 @@ PRIORITIZED_BATCHES_PER_DRAW = 8  # priorities are renewed only between draws
 
 class Replayer(Trainee):
     _algorithm: OffPolicy
-    _network: Any
     replay: Replay
 
     def __init__(self, config: LearnerConfig) -> None:
         super().__init__(config)
-        algorithm, self._layout = self._algorithm, self._network.policy.layout
+        algorithm = self._algorithm
         exponent = algorithm.priority_exponent if algorithm.prioritized else None
         self.replay = Replay(
             self._layout, algorithm.buffer_size, exponent, free_bytes(), config.seed
@@ -45,13 +42,15 @@ class Replayer(Trainee):
         algorithm.explore(self._network, 0)
         self.tensors = self._snapshot()
 
-    def update(self, segments: Segments) -> None:
+    def update(self, segments: Segments, new: int) -> None:
         """Hold the steps, and make exactly the updates that those after the warm-up earn."""
-        algorithm, limit = self._algorithm, self._reward_limit
-        self.trained_steps += len(segments)
-        self.replay.add(replace(segments, reward=segments.reward.clip(-limit, limit)))
+        algorithm = self._algorithm
+        with self._dropping(new):
+            segments = self._prepared(segments)
+        self.trained_steps += new
+        self.replay.add(segments)
         warmup_steps = min(algorithm.warmup_steps, self.replay.capacity)
-        earning = min(max(self.replay.added - warmup_steps, 0), len(segments))
+        earning = min(max(self.replay.added - warmup_steps, 0), new)
         due = math.floor(algorithm.replay_ratio * self.trained_steps)
         due -= math.floor(algorithm.replay_ratio * (self.trained_steps - earning))
 
@@ -76,7 +75,8 @@ class Replayer(Trainee):
         """Batches, whose errors become priorities when all have been learned from."""
         algorithm, priorities = self._algorithm, self.replay.priorities
         places = self.replay.sample(batches, algorithm.batch_size)
-        transitions = self._transitions(places.ravel())
+        windows = self.replay.windows(places.ravel(), algorithm.n_step)
+        transitions = n_step_transitions(windows, algorithm.gamma)
         fields, next_fields = map(
             self._fields, (transitions.observation, transitions.next_observation)
         )
@@ -112,27 +112,5 @@ class Replayer(Trainee):
         if priorities is not None and every(np.isfinite(errors := columns["error"].cpu().numpy())):
             priorities.set_errors(places.ravel(), errors)
 
-    def _transitions(self, places: Array) -> Transitions:
-        algorithm = self._algorithm
-        windows = self.replay.windows(places, algorithm.n_step)
-        usual = n_step_transitions(windows, algorithm.gamma)
-        if algorithm.processor is None:
-            return usual
-        return _checked(algorithm.processor(windows, algorithm.gamma), usual)
-
     def _fields(self, rows: Array) -> Tensors:
         return split(self._layout, self._tensor(rows))
-
-
-def _checked(made: object, usual: Transitions) -> Transitions:
-    """What the user's processor made, in the usual dtypes. A wrong shape could broadcast unseen."""
-    if not isinstance(made, Transitions):
-        raise TypeError(f"its processor must return asyncrl.Transitions, not {made!r:.80}")
-    columns = {}
-    for name, like in vars(usual).items():
-        column = columns[name] = np.array(getattr(made, name), like.dtype, order="C")
-        if column.shape != like.shape:
-            raise ValueError(f"its processor's {name} has shape {column.shape}, not {like.shape}")
-        if not every(np.isfinite(column)):
-            raise ValueError(f"its processor's {name} is not finite")
-    return Transitions(**columns)

@@ -1,6 +1,9 @@
 """An algorithm and its network on a device: arrays in, arrays out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +12,7 @@ from asyncrl.arrays import Array, every
 from asyncrl.errors import CheckpointError, LearnerError, SettingsError
 from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.replay import Replay
+from asyncrl.learning.transforming import transformed
 from asyncrl.models.action_values import SoftActorCritic
 from asyncrl.models.batch import Batch
 from asyncrl.models.checkpoint import ACTING
@@ -30,7 +34,8 @@ class Trainee:
         self._algorithm = config.algorithm
         self._reward_limit = config.reward_limit
         self.device = _find_device(config.device)
-        self._network = config.algorithm.build(config.spaces, config.model, self.device)
+        self._network: Any = config.algorithm.build(config.spaces, config.model, self.device)
+        self._layout = config.model.layout(config.spaces)
         parameters = sum(parameter.numel() for parameter in self._network.parameters())
         threads = max(min(config.cores, parameters // PARAMETERS_PER_THREAD), 1)
         if isinstance(self._network, SoftActorCritic):
@@ -41,13 +46,12 @@ class Trainee:
         self.metrics: dict[str, float] = {}
         self.trained_steps = self.dropped_steps = self.updates = 0
 
-    def update(self, segments: Segments) -> None:
-        try:
-            self._attempt(lambda: self._algorithm.update(self._network, self._to_batch(segments)))
-        except LearnerError:
-            self.dropped_steps += len(segments)
-            raise
-        self.trained_steps += len(segments)
+    def update(self, segments: Segments, new: int) -> None:
+        """Learn from these steps, of which `new` were in no earlier call."""
+        with self._dropping(new):
+            batch = self._to_batch(self._prepared(segments))
+            self._attempt(lambda: self._algorithm.update(self._network, batch))
+        self.trained_steps += new
         self.updates += 1
 
     def load(self, tensors: Mapping[str, Array]) -> None:
@@ -68,6 +72,27 @@ class Trainee:
                 self._live[name].copy_(torch.tensor(array))
         self.tensors = self._snapshot()
 
+    @contextmanager
+    def _dropping(self, steps: int) -> Iterator[None]:
+        """If the block fails, count these steps as dropped."""
+        try:
+            yield
+        except Exception as error:
+            self.dropped_steps += steps
+            if isinstance(error, LearnerError):
+                raise
+            raise self._blame(error) from error
+
+    def _blame(self, error: Exception) -> LearnerError:
+        name = type(self._algorithm).__name__
+        return LearnerError(f"{name} raised {type(error).__name__}: {error}")
+
+    def _prepared(self, segments: Segments) -> Segments:
+        limit = self._reward_limit
+        segments = replace(segments, reward=segments.reward.clip(-limit, limit))
+        transform = getattr(self._algorithm, "transform", None)
+        return segments if transform is None else transformed(segments, transform, self._layout)
+
     def _attempt(self, learn: Callable[[], Metrics]) -> None:
         """If learning fails, the network is as it was before."""
         name = type(self._algorithm).__name__
@@ -75,7 +100,7 @@ class Trainee:
             metrics = {key: _mean(value) for key, value in learn().items()}
         except Exception as error:
             self.load(self.tensors)
-            raise LearnerError(f"{name} raised {type(error).__name__}: {error}") from error
+            raise self._blame(error) from error
         tensors = self._snapshot()
         if not all(every(np.isfinite(tensor)) for tensor in tensors.values()):
             self.load(self.tensors)
@@ -99,17 +124,21 @@ class Trainee:
         tensor, last = self._tensor, segments.length.cumsum() - 1
         first = np.roll(segments.terminated, 1)
         first[last + 1 - segments.length] = True
+        log_prob, sampled = segments.log_prob, None
+        if not every(drawn := ~np.isnan(log_prob)):
+            log_prob, sampled = np.nan_to_num(log_prob), tensor(drawn)
         return Batch(
             observation=tensor(segments.observation),
             action=tensor(segments.action),
-            log_prob=tensor(segments.log_prob),
-            reward=tensor(segments.reward.clip(-self._reward_limit, self._reward_limit)),
+            log_prob=tensor(log_prob),
+            reward=tensor(segments.reward),
             terminated=tensor(segments.terminated),
             first=tensor(first),
             last=tensor(last),
             next_observation=tensor(segments.next_observation),
             longest=int(segments.length.max()),
             trained_steps=self.trained_steps,
+            sampled=sampled,
         )
 
 

@@ -168,7 +168,7 @@ class SoftActorCritic(_WithTarget):
         """The lower twin's, as [rows], with gradients for the actions alone."""
         fixed = actions.detach()
         values, slopes = self.critics.lower(torch.cat([features, fixed], 1))
-        return values + torch.linalg.vecdot(slopes[:, features.shape[1] :], actions - fixed)
+        return values + (slopes[:, features.shape[1] :] * (actions - fixed)).sum(1)
 
 
 def _relu_backward(slope: Tensor, units: Tensor) -> Tensor:

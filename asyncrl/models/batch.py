@@ -23,9 +23,18 @@ class Batch:
     next_observation: Tensor  # [s, ...], which follows that step
     longest: int  # the greatest segment length
     trained_steps: int  # in the batches before this one, over the run's life
+    sampled: Tensor | None = None  # [n], false for a greedy or overridden action; None if none is
 
     def __len__(self) -> int:
         return len(self.reward)
+
+    def ratios(self, log_prob: Tensor) -> Tensor:
+        """Each action's probability now over its probability when chosen; 1 if it wasn't sampled.
+
+        So the critic, and the steps before, take such an action as part of the env.
+        """
+        ratios = (log_prob - self.log_prob).exp()
+        return ratios if self.sampled is None else ratios.where(self.sampled, 1)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from asyncrl.arrays import Array
 from asyncrl.envs.layout import STATE
-from asyncrl.envs.spaces import Spaces, describe, rebuild
+from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import CheckpointError, SettingsError
 from asyncrl.files import PathLike, write_atomically
 from asyncrl.models.config import CUSTOM, Head, Model, as_model
@@ -58,16 +58,9 @@ class Checkpoint:
 
     def to_bytes(self) -> bytes:
         tensors = {f"network.{name}": tensor for name, tensor in self.tensors.items()}
-
-        def store(array: Array) -> str:
-            tensors[name := f"space.{len(tensors) - len(self.tensors)}"] = array
-            return name
-
-        spaces = {role: s for role, s in vars(self.spaces).items() if role.endswith("_space")}
         description = {
             "format_version": FORMAT_VERSION,
-            "spaces": {role: describe(s, store) for role, s in spaces.items() if s is not None},
-            "masked": self.spaces.masked,
+            **self.spaces.describe(tensors),
             "model": self.model.describe(),
             "policy_version": self.version,
             "about": self.about,
@@ -99,9 +92,8 @@ class Checkpoint:
             network = _under("network.", tensors)
             if not all(np.isfinite(weight).all() for weight in acting_weights(network).values()):
                 raise ValueError("its weights are not finite")
-            spaces = {role: rebuild(s, tensors) for role, s in description["spaces"].items()}
             return cls(
-                spaces=Spaces(masked=bool(description["masked"]), **spaces),
+                spaces=Spaces.rebuild(description, tensors),
                 model=Model(**fields),
                 tensors=network,
                 version=int(description["policy_version"]),
@@ -116,7 +108,7 @@ class Checkpoint:
             with _stream_errors():
                 data = bytes(memoryview(place.read()))
             return cls.from_bytes(data, model, "the stream")
-        file = _file_at(place)
+        file = file_at(place)
         try:
             checkpoint = cls.from_bytes(file.read_bytes(), model, str(file))
         except OSError as error:
@@ -129,7 +121,7 @@ class Checkpoint:
             with _stream_errors():
                 place.write(data)
             return
-        file = _file_at(place)
+        file = file_at(place)
         if file.name == LATEST and file != Path(place).expanduser():
             require_own_folder(file.parent, self.about.get("run_id"))
         write_atomically(file, data)
@@ -207,7 +199,7 @@ def _stream_errors() -> Iterator[None]:
         raise CheckpointError(f"a checkpoint needs an open binary stream ({error!r})") from error
 
 
-def _file_at(path: object) -> Path:
+def file_at(path: object) -> Path:
     """The path itself, or if it names a folder, the latest checkpoint there."""
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"a checkpoint's path must be a str or a Path, not {path!r:.80}")

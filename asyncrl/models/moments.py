@@ -49,6 +49,11 @@ class PeakScaler(nn.Module):
         self._decay = 1 - 1 / memory
         self.register_buffer("peak", torch.zeros((), dtype=torch.float64))
 
-    def forward(self, values: Tensor) -> Tensor:
-        torch.maximum(self.peak * self._decay, values.std(), out=self.peak)
-        return ((values - values.mean()) / (self.peak + 1e-12)).float()
+    def forward(self, values: Tensor, counted: Tensor | None = None) -> Tensor:
+        """Values that aren't `counted` have no say, and come out as 0."""
+        own = values if counted is None else values[counted]
+        if len(own) < 2:
+            return torch.zeros_like(values, dtype=torch.float32)
+        torch.maximum(self.peak * self._decay, own.std(), out=self.peak)
+        scaled = ((values - own.mean()) / (self.peak + 1e-12)).float()
+        return scaled if counted is None else scaled.where(counted, 0)

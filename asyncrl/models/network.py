@@ -72,13 +72,17 @@ class PolicyNetwork(nn.Module):
 
     def load(self, weights: Mapping[str, Array]) -> None:
         for name, tensor in self.state_dict().items():
-            np.copyto(tensor.numpy(), weights[name])
+            if tensor.is_cpu:
+                np.copyto(tensor.numpy(), weights[name])
+            else:
+                tensor.copy_(torch.tensor(weights[name]))
 
-    def evaluate(self, fields: Fields) -> tuple[Array, Array | None]:
+    def evaluate(self, fields: Fields, device: str = "cpu") -> tuple[Array, Array | None]:
         """`forward`, on arrays."""
+        tensors = {name: torch.from_numpy(array).to(device) for name, array in fields.items()}
         with torch.no_grad():
-            parameters, state = self.forward({k: torch.from_numpy(v) for k, v in fields.items()})
-        return parameters.numpy(), None if state is None else state.numpy()
+            parameters, state = self.forward(tensors)
+        return parameters.cpu().numpy(), None if state is None else state.cpu().numpy()
 
     def forward(self, fields: Tensors) -> tuple[Tensor, Tensor | None]:
         """One step of each row: its distribution's parameters, and its next recurrent state."""

@@ -34,7 +34,9 @@ class Policy:
     pass on dispatch, and importing it would cost each process over a second.
     """
 
-    def __init__(self, spaces: Spaces, model: Model, weights: Mapping[str, Array]) -> None:
+    def __init__(
+        self, spaces: Spaces, model: Model, weights: Mapping[str, Array], device: str = "cpu"
+    ) -> None:
         self.spaces = spaces
         self.observation_space = spaces.observation_space
         self.action_space = spaces.action_space
@@ -44,12 +46,13 @@ class Policy:
         self.layout = model.layout(spaces)
         tree = self.layout.observation
         self.needs_torch = bool(
-            model.is_custom
+            device != "cpu"
+            or model.is_custom
             or model.memory
             or tree.sequences
             or any(map(model.sees_image, tree.arrays))
         )
-        self._engine = _TorchEngine()  # shared with the policies that `with_weights` makes
+        self._engine = _TorchEngine(device)  # shared with the policies that `with_weights` makes
         self._dice: dict[Sampler, Dice] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -158,7 +161,8 @@ def _product(x: Array, weight: Array) -> Array:
 class _TorchEngine:
     """One network, built at first use, which takes the weights of whichever policy calls it."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self._device = device
         self._lock = threading.Lock()
         self._network: PolicyNetwork | None = None
         self._loaded: Mapping[str, Array] | None = None
@@ -169,7 +173,8 @@ class _TorchEngine:
         with self._lock:
             if self._network is None:
                 self._network = PolicyNetwork.restored(policy.spaces, policy.model, policy.weights)
+                self._network.to(self._device)
             elif self._loaded is not policy.weights:
                 self._network.load(policy.weights)
             self._loaded = policy.weights
-            return self._network.evaluate(fields)
+            return self._network.evaluate(fields, self._device)

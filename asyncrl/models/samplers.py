@@ -16,6 +16,7 @@ LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 # choice with nothing allowed takes its first value, with a log-probability of exactly 0.
 FORBIDDEN = -1e30
 LOG_STD_RANGE = (-10.0, 2.0)  # of a squashed head
+STEERING = ("epsilon", "epsilon_spread")  # the weights that `steer` reads
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # the fractions of its multiples are spread evenly
 
 
@@ -123,7 +124,7 @@ class GreedyDice(Dice):
         if self._sampler.argmax or self._sampler.epsilon:
             self._epsilon = self._sampler.epsilon
             return
-        self._epsilon, spread = float(weights["epsilon"]), float(weights["epsilon_spread"])
+        self._epsilon, spread = (float(weights[name]) for name in STEERING)
         if spread and streams is not None:
             self._epsilon = self._epsilon ** (1 + spread * (streams * GOLDEN_RATIO % 1))
 

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -25,7 +25,7 @@ class CrewReport:
     actor_records: bytes = b""  # an ACTOR_RECORD each
     steps: int = 0
     pending_steps: int = 0
-    dropped_steps: int = 0
+    drop_reasons: dict[str, int] = field(default_factory=dict)
     episodes: int = 0
     recent_returns: list[float] = field(default_factory=list)
     events: dict[str, int] = field(default_factory=dict)  # counts, of values from infos
@@ -112,7 +112,8 @@ class Ledger:
     """The latest report from each process."""
 
     def __init__(self, crews: int, metrics: Metrics | None = None) -> None:
-        self._crews = [CrewReport()] * crews
+        self._crews = [CrewReport()] * (crews + 1)  # the last is the application's episodes
+        self.report_episodes: Callable[[], CrewReport] = CrewReport
         self._learner = LearnerReport()
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._crashed = False
@@ -133,6 +134,12 @@ class Ledger:
         self._clock, self.evaluation_return = Stopwatch(past.seconds), past.evaluation_return
         for name, total in past.counters.items():
             self.metrics.count(name, total)
+
+    def recover(self, steps: int) -> None:
+        """Take back some of the steps that `resume` counted as lost: they are held here again."""
+        steps = min(steps, self._lost_in_the_past)
+        self._lost_in_the_past -= steps
+        self._past = replace(self._past, steps=self._past.steps - steps)
 
     def history(self) -> History:
         stats = self.stats()
@@ -193,11 +200,13 @@ class Ledger:
         self._learner = replace(self._learner, pending_steps=0)
 
     def stats(self) -> Stats:
+        self.note_crew(-1, self.report_episodes())
         crews, learner = self._crews, self._learner
         drops = Counter(self._past.drop_reasons)
-        drops["unusable"] += sum(crew.dropped_steps for crew in crews)
+        for crew in crews:
+            drops.update(crew.drop_reasons)
         drops["failed_update"] += learner.dropped_steps
-        acting = [crew for crew in crews if crew.steps] or crews
+        acting = [crew for crew in crews if crew.steps and crew.inference_seconds] or crews
         since, trained_then = self._progress[0] if self._progress else (0.0, learner.trained_steps)
         seconds = self._clock.seconds
         steps = self._past.steps + sum(crew.steps for crew in crews)

@@ -11,9 +11,9 @@ import numpy as np
 
 from asyncrl.arrays import Array
 from asyncrl.envs.actions import MASK
-from asyncrl.envs.fields import Fields
+from asyncrl.envs.fields import Fields, rows_of
 from asyncrl.errors import (
-    PolicyError,
+    OverloadedError,
     SettingsError,
     UsageError,
     require_instance,
@@ -158,9 +158,11 @@ class AsyncPolicy:
 
     async def _ask(self, fields: Fields, explore: bool) -> tuple[Rows, slice]:
         """The batch that answered, and the rows of it that are these."""
-        size = len(next(iter(fields.values())))
+        size = rows_of(fields)
         if len(self._waiting) >= MAX_WAITING_REQUESTS:
-            raise PolicyError(f"{MAX_WAITING_REQUESTS} requests are already waiting; retry later")
+            raise OverloadedError(
+                f"{MAX_WAITING_REQUESTS} requests are already waiting; retry later"
+            )
         answer = asyncio.get_running_loop().create_future()
         self._waiting.append(_Request(fields, size, explore, answer))
         self._waiting_rows += size
@@ -248,14 +250,18 @@ class AsyncPolicy:
         return {name: np.concatenate([r.fields[name] for r in batch]) for name in batch[0].fields}
 
 
-class LearnedPolicy(AsyncPolicy):
-    """A trainer's policy server. Only the learner sets its weights."""
+class OwnPolicy(AsyncPolicy):
+    """With the calls that the rest of asyncrl makes."""
 
     ask = AsyncPolicy._ask  # for rows that have been checked already
 
     @property
     def runner(self) -> Runner:
         return self._runner
+
+
+class LearnedPolicy(OwnPolicy):
+    """A trainer's policy server. Only the learner sets its weights."""
 
     async def update(self, state: PolicyState) -> None:
         raise UsageError(

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,13 @@ class Rows(NamedTuple):
     version: int
 
 
+class Forward(NamedTuple):
+    parameters: Array
+    state: Array | None
+    version: int
+    steering: Mapping[str, Array]  # has what the dice need of the weights
+
+
 class Runner:
     def __init__(self, policy: Served, sampler: Sampler, seed: int | None) -> None:
         self.policy = policy
@@ -48,22 +56,26 @@ class Runner:
         self, fields: Fields, rows: int, explore: Array | None = None, streams: Array | None = None
     ) -> Rows:
         """Decide for each row. Those where `explore` ([rows, 1]) is 0 get the likeliest action."""
-        policy, version = self.policy, self.version
-        durations = self._durations[rows.bit_length()]
-        if min(durations) <= self.inline_seconds:
-            parameters, state = _forward(policy, fields, durations)
-        else:
-            parameters, state = await off_loop(_forward, policy, fields, durations)
-        if parameters.shape != (expected := (rows, policy.layout.actions.parameters)):
+        parameters, state, version, steering = await self._forward(fields, rows)
+        if parameters.shape != (expected := (rows, self.policy.layout.actions.parameters)):
             raise PolicyError(f"the policy returned shape {parameters.shape}, not {expected}")
         if STATE in fields and (state is None or state.shape != fields[STATE].shape):
             raise PolicyError(f"the policy must return a state of shape {fields[STATE].shape}")
-        self._dice.steer(policy.weights, streams)
+        self._dice.steer(steering, streams)
         samples, log_probs, actions = self._dice.decide(parameters, fields.get(MASK), explore)
         return Rows(parameters, samples, log_probs, actions, state, version)
 
+    async def _forward(self, fields: Fields, rows: int) -> Forward:
+        policy, version = self.policy, self.version
+        durations = self._durations[rows.bit_length()]
+        if min(durations) <= self.inline_seconds:
+            parameters, state = _timed(policy, fields, durations)
+        else:
+            parameters, state = await off_loop(_timed, policy, fields, durations)
+        return Forward(parameters, state, version, policy.weights)
 
-def _forward(policy: Served, fields: Fields, durations: deque[float]) -> tuple[Array, Array | None]:
+
+def _timed(policy: Served, fields: Fields, durations: deque[float]) -> tuple[Array, Array | None]:
     started = time.perf_counter()
     try:
         return policy.forward(fields)

@@ -15,18 +15,20 @@ MAX_HEADER_BYTES = 1 << 14
 MAX_FRAME_BYTES = 1 << 28
 
 _DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bBhHiIqQefd"}
+_SCALARS = {int, float, bool, str, type(None)}
 
 
 @dataclass(frozen=True)
 class Message:
     kind: str
-    fields: Mapping[str, int] = field(default_factory=dict)
+    fields: Mapping[str, Any] = field(default_factory=dict)  # each is one of _SCALARS
     arrays: Mapping[str, Array] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> int:
-        if name not in self.fields:
-            raise ProtocolError(f"a {self.kind} message lacks the field {name}")
-        return self.fields[name]
+        """A field that must be an integer."""
+        if not isinstance(value := self.fields.get(name), int):
+            raise ProtocolError(f"a {self.kind:.40} message needs the integer field {name}")
+        return value
 
 
 def encode(message: Message) -> list[Any]:
@@ -39,8 +41,10 @@ def encode(message: Message) -> list[Any]:
             raise ProtocolError(f"{name} has {array.nbytes} bytes; the limit is {MAX_FRAME_BYTES}")
         layout.append((name, array.dtype.str, array.shape))
         frames.append(np.ascontiguousarray(array))
-    fields = {name: int(value) for name, value in message.fields.items()}
-    return [msgpack.packb((message.kind, fields, layout)), *frames]
+    header = msgpack.packb((message.kind, message.fields, layout), default=_scalar)
+    if len(header) > MAX_HEADER_BYTES:
+        raise ProtocolError(f"a header has {len(header)} bytes; the limit is {MAX_HEADER_BYTES}")
+    return [header, *frames]
 
 
 def decode(frames: Sequence[Any]) -> Message:
@@ -49,8 +53,8 @@ def decode(frames: Sequence[Any]) -> Message:
         if len(frames[0]) > MAX_HEADER_BYTES:
             raise ValueError(f"its header is over {MAX_HEADER_BYTES} bytes")
         kind, fields, layout = msgpack.unpackb(frames[0])
-        if not isinstance(kind, str) or any(type(value) is not int for value in fields.values()):
-            raise ValueError("its kind must be text and its fields integers")
+        if not isinstance(kind, str) or not _SCALARS.issuperset(map(type, fields.values())):
+            raise ValueError("its kind must be text, and its fields can't nest")
         arrays = {
             name: _view(frame, _DTYPES[dtype], shape)
             for (name, dtype, shape), frame in zip(layout, frames[1:], strict=True)
@@ -60,11 +64,19 @@ def decode(frames: Sequence[Any]) -> Message:
     return Message(kind, fields, arrays)
 
 
+def _scalar(value: object) -> object:
+    if not isinstance(value, np.generic):
+        raise ProtocolError(f"{value!r:.80} can't be sent")
+    return value.item()
+
+
 def _view(frame: Any, dtype: np.dtype[Any], shape: list[int]) -> Array:
     if any(type(size) is not int or size < 0 for size in shape):
         raise ValueError(f"{shape} is not a shape")
     if math.prod(shape) * dtype.itemsize != memoryview(frame).nbytes:
         raise ValueError(f"a frame doesn't hold {shape} of {dtype}")
     array = np.frombuffer(frame, dtype).reshape(shape)
+    if dtype.kind == "b":  # whose bytes must be 0 or 1
+        array = np.asarray(array.view(np.uint8) != 0)
     array.flags.writeable = False
     return array

@@ -17,7 +17,7 @@ RECONNECT_SECONDS = 0.005
 
 class Connection:
     def __init__(
-        self, on_weights: Callable[[PolicyState], None], on_news: Callable[[], None]
+        self, on_weights: Callable[[PolicyState], None] | None, on_news: Callable[[], None]
     ) -> None:
         self.uplink = Uplink(self._send, on_weights)
         self._on_news = on_news

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from asyncrl.arrays import Array
 from asyncrl.wire.codec import Message
 from asyncrl.wire.segments import Segments
 from asyncrl.wire.weights import PolicyState, to_chunks
@@ -12,6 +13,7 @@ from asyncrl.wire.weights import PolicyState, to_chunks
 @dataclass
 class _Peer:
     envs: int = 0
+    has_episodes: bool = False
     received: int = 0  # every message up to this sequence number, once
     resend: bool = False
     version: int = -1  # of the weights that it holds
@@ -24,10 +26,14 @@ class Hub:
     """Takes in each peer's segments exactly once, shares out credit and serves weights."""
 
     def __init__(
-        self, send: Callable[[Message, bytes], bool], on_segments: Callable[[Segments], None]
+        self,
+        send: Callable[[Message, bytes], bool],
+        on_segments: Callable[[Segments], None],
+        on_closed: Callable[[Array], None] = lambda streams: None,
     ) -> None:
         self._send = send
         self._on_segments = on_segments
+        self._on_closed = on_closed
         self._peers: dict[bytes, _Peer] = {}
         self._version = -1
         self._chunks: list[Message] = []
@@ -35,6 +41,11 @@ class Hub:
     @property
     def envs(self) -> int:
         return sum(peer.envs for peer in self._peers.values())
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether an application sets the pace of some steps."""
+        return any(peer.has_episodes for peer in self._peers.values())
 
     def publish(self, state: PolicyState) -> None:
         """Snapshot the weights that the next `answer` serves."""
@@ -45,11 +56,14 @@ class Hub:
         if message.kind in ("hello", "pull"):
             peer.version, peer.pull = message["version"], message["pull"]
         if message.kind == "hello":
-            peer.envs = message["envs"]
+            peer.envs, peer.has_episodes = message["envs"], bool(message.fields.get("episodes"))
             peer.resend = message["sent"] > peer.received
             peer.granted = None
-        elif message.kind == "segments" and message["sequence"] == peer.received + 1:
-            self._on_segments(Segments.checked(dict(message.arrays)))
+        elif message.kind in ("segments", "closed") and message["sequence"] == peer.received + 1:
+            if message.kind == "closed":
+                self._on_closed(message.arrays["stream"])
+            else:
+                self._on_segments(Segments.checked(dict(message.arrays)))
             peer.received += 1
 
     def answer(self, credit: int, rollout_length: int) -> None:

@@ -1,8 +1,8 @@
 """Trajectory segments: what actors send and the learner trains on."""
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Segments:
     # One row per step.
     observation: Array  # raw, as the env gave it
     action: Array  # as sampled, before it was fitted to the action space
-    log_prob: Array  # of that sample, under the policy that drew it
+    log_prob: Array  # of that sample, under the policy that drew it; NaN if it wasn't drawn
     version: Array  # of that policy
     reward: Array  # raw
     terminated: Array
@@ -37,6 +37,13 @@ class Segments:
 
     def __len__(self) -> int:
         return len(self.reward)
+
+    @property
+    def reached(self) -> Array:
+        """The observation after each step. After a termination, it may be the next episode's."""
+        reached = np.roll(self.observation, -1, 0)
+        reached[self.length.cumsum() - 1] = self.next_observation
+        return reached
 
     @classmethod
     def checked(cls, columns: dict[str, Array]) -> "Segments":
@@ -56,6 +63,34 @@ class Segments:
         """The parts, copied end to end."""
         columns = STEP_COLUMNS + SEGMENT_COLUMNS
         return cls(**{name: np.concatenate([vars(p)[name] for p in parts]) for name in columns})
+
+    @classmethod
+    def fuse(cls, parts: Sequence["Segments"]) -> "Segments":
+        """One segment, from single ones that follow each other in a stream."""
+        joined = cls.join(parts)
+        return replace(
+            joined,
+            stream=joined.stream[:1],
+            start=joined.start[:1],
+            length=joined.length.sum(keepdims=True),
+            truncated=joined.truncated[-1:],
+            next_observation=parts[-1].next_observation,
+        )
+
+    def pieces(self, at_terminations: bool) -> Iterator["Segments"]:
+        """Copies of the segments, one by one, and perhaps cut after each termination."""
+        columns, first = vars(self), 0
+        for index, length in enumerate(self.length.tolist()):
+            rest = Segments(
+                **{name: columns[name][first : first + length] for name in STEP_COLUMNS},
+                **{name: columns[name][index : index + 1] for name in SEGMENT_COLUMNS},
+            )
+            first += length
+            ends = (rest.terminated[:-1] & at_terminations).nonzero()[0] + 1
+            for steps in np.diff(ends, prepend=0):
+                piece, rest = rest.split(steps)
+                yield Segments.join([piece])
+            yield Segments.join([rest])
 
     def split(self, steps: int) -> tuple["Segments", "Segments"]:
         """The first `steps` steps and the rest. A segment that straddles the cut becomes two."""

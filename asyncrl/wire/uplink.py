@@ -1,8 +1,11 @@
 """The actors' end of the protocol, as a state machine with no I/O. See docs/protocol.md."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
+import numpy as np
+
+from asyncrl.arrays import Array
 from asyncrl.wire.codec import Message
 from asyncrl.wire.segments import SegmentQueue, Segments
 from asyncrl.wire.weights import Assembler, PolicyState
@@ -15,15 +18,16 @@ class Uplink:
     """Keeps segments until the learner has them, and pulls the newest weights."""
 
     def __init__(
-        self, send: Callable[[Message], bool], on_weights: Callable[[PolicyState], None]
+        self, send: Callable[[Message], bool], on_weights: Callable[[PolicyState], None] | None
     ) -> None:
+        """Without `on_weights`, it asks for none."""
         self._send = send
         self._on_weights = on_weights
         self.envs = 0  # how many this end runs, for the learner's plan
         self.holding = False  # while true, no new segments leave
-        self.lockstep = (
-            False  # send at once, and spend credit only on the weights that it came with
-        )
+        self.lockstep = False  # send at once; spend credit only on the weights that it came with
+        self.has_episodes = False  # whether its steps are an application's
+        self.is_serving = False  # whether the weights are in use even with no envs
         self.version = -1
         self._newest = -1  # the learner's version, as of the last grant
         self.rollout_length = 0  # the learner's choice; 0 until it has answered
@@ -33,7 +37,8 @@ class Uplink:
         self._unacknowledged: deque[Message] = deque()
         self.unacknowledged_steps = 0
         self._sequence = 0
-        self._pull = 1
+        self._closed: list[int] = []  # streams, until that is sent
+        self._pull = int(on_weights is not None)
         self._assembler = Assembler()
 
     @property
@@ -51,6 +56,10 @@ class Uplink:
         self._steps_per_message = max(1, MESSAGE_BYTES // step_bytes)
         self.send_due()
 
+    def close(self, streams: Iterable[int]) -> None:
+        """Say that these streams have ended, which their last segments may not show."""
+        self._closed.extend(streams)
+
     def send_due(self) -> None:
         enough = self._queue.steps * MESSAGES_PER_CREDIT >= self._credit
         if not self.holding and (enough or self.lockstep or not self.has_credit):
@@ -59,11 +68,10 @@ class Uplink:
     def send_all(self) -> None:
         while self._queue.steps:
             segments = self._queue.take(min(self._queue.steps, self._steps_per_message))
-            self._sequence += 1
-            fields = {"sequence": self._sequence, "steps": len(segments)}
-            self._unacknowledged.append(Message("segments", fields, vars(segments)))
-            self.unacknowledged_steps += len(segments)
-            self._send(self._unacknowledged[-1])
+            self._post("segments", len(segments), vars(segments))
+        if self._closed:
+            self._post("closed", 0, {"stream": np.array(self._closed)})
+            self._closed = []
 
     def hello(self) -> bool:
         """State this end's position. Repeating it is what repairs lost messages."""
@@ -72,18 +80,26 @@ class Uplink:
             "sent": self._sequence,
             "version": self.version,
             "pull": self._pull,
+            "episodes": self.has_episodes,
         }
         return self._send(Message("hello", fields))
 
     def receive(self, message: Message) -> None:
         if message.kind == "grant":
             self._take_grant(message)
-        elif message.kind == "weights":
+        elif message.kind == "weights" and self._on_weights is not None:
             state = self._assembler.add(message)
             if state is not None and state.version > self.version:
                 self.version = state.version
                 self._on_weights(state)
                 self._pull_again()
+
+    def _post(self, kind: str, steps: int, arrays: Mapping[str, Array]) -> None:
+        self._sequence += 1
+        message = Message(kind, {"sequence": self._sequence, "steps": steps}, arrays)
+        self._unacknowledged.append(message)
+        self.unacknowledged_steps += steps
+        self._send(message)
 
     def _take_grant(self, grant: Message) -> None:
         while self._unacknowledged and self._unacknowledged[0]["sequence"] <= grant["received"]:
@@ -93,11 +109,11 @@ class Uplink:
         if grant["resend"]:
             for message in self._unacknowledged:
                 self._send(message)
-        if grant["answered"] == self._pull:  # the weights were sent before this, and never came
+        if grant["answered"] == self._pull > 0:  # the weights went before this, and never came
             self._pull_again()
         self.send_due()
 
     def _pull_again(self) -> None:
         self._pull += 1
-        if self.envs:  # with no actors to keep fresh, the next hello is soon enough
+        if self.envs or self.is_serving:  # otherwise, the next hello is soon enough
             self._send(Message("pull", {"version": self.version, "pull": self._pull}))

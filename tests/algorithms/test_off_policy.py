@@ -56,7 +56,8 @@ class Pupil:
             Segments(
                 *(rows, samples, ones, ones, np.asarray(rewards, float), ends),
                 *(np.arange(count), ones, ones, ~ends, rows if reached is None else reached),
-            )
+            ),
+            count,
         )
 
 
@@ -255,9 +256,9 @@ def test_epsilon_is_one_while_warming_up_and_then_follows_its_schedule():
     assert seen == pytest.approx([1, 1, 0.4, 0.35])
 
 
-def learn_with(processor):
+def learn_with(transform):
     algorithm = DQN(
-        processor=processor, warmup_steps=1, replay_ratio=1, learning_rate=0.02, dueling=False
+        transform=transform, warmup_steps=1, replay_ratio=1, learning_rate=0.02, dueling=False
     )
     pupil = Pupil(algorithm, Spaces(Dict(a=Discrete(2), b=VECTOR), Discrete(2)), Model(hidden=()))
     rows = pack(pupil.layout, [{"a": 1, "b": [0, 0, 0]}] * 200)
@@ -265,25 +266,27 @@ def learn_with(processor):
     return pupil.policy.forward(pupil.layout.split(rows[:1]))[0][0]
 
 
-def test_a_processor_of_ones_own_shapes_what_is_learned_and_not_what_is_stored():
-    def shaped(windows, gamma):
-        windows.reward[:, 0] += windows.unpack(windows.observation)["a"] * windows.action[:, 0]
-        return asyncrl.n_step_transitions(windows, gamma)
+def test_a_transform_shapes_what_is_replayed():
+    def shaped(steps):
+        steps.reward[:] += steps.unpack(steps.observation)["a"] * steps.action
+        return steps
 
     np.testing.assert_allclose(learn_with(shaped), [1, 2], atol=0.05)
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("transform", "message"),
     [
-        (lambda made: None, "must return asyncrl.Transitions"),
-        (lambda made: replace(made, reward=made.reward[:, None]), "reward has shape"),
-        (lambda made: replace(made, discount=made.discount * np.nan), "discount is not finite"),
+        (lambda steps: None, "must return asyncrl.Trajectories"),
+        (lambda steps: replace(steps, reward=steps.reward[:, None]), "reward has shape"),
+        (lambda steps: replace(steps, reward=steps.reward * np.nan), "reward is not finite"),
+        (lambda steps: replace(steps, start=steps.start + 1), "changed start"),
+        (lambda steps: replace(steps, observation=steps.observation + 9), "outside Discrete"),
     ],
 )
-def test_a_processors_mistake_is_named(change, message):
+def test_a_transforms_mistake_is_named(transform, message):
     with pytest.raises(LearnerError, match=message):
-        learn_with(lambda *given: change(asyncrl.n_step_transitions(*given)))
+        learn_with(transform)
 
 
 @pytest.mark.parametrize(
@@ -314,7 +317,7 @@ async def test_what_it_cannot_serve_names_an_algorithm_that_can(
         (DQN, {"epsilon": Schedule({0: 2})}),
         (DQN, {"n_step": 10**6}),
         (DQN, {"buffer_size": 0}),
-        (DQN, {"processor": "n-step"}),
+        (DQN, {"transform": "n-step"}),
         (DQN, {"double": 1}),
         (SAC, {"replay_ratio": 1e-320}),
         (SAC, {"tau": 0}),

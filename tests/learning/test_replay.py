@@ -9,12 +9,13 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Sequence
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncrl import CheckpointError, Model, SettingsError, n_step_transitions
+from asyncrl import CheckpointError, Model, SettingsError
 from asyncrl.envs.spaces import Spaces
 from asyncrl.learning import frames, memory
 from asyncrl.learning.priorities import Priorities
 from asyncrl.learning.replay import Replay
 from asyncrl.learning.replay_file import read_replay, write_replay
+from asyncrl.learning.transitions import n_step_transitions
 from asyncrl.wire.segments import SegmentQueue, Segments
 from tests.batches import pack
 

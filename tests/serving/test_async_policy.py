@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from asyncrl import (
     AsyncPolicy,
     ObservationError,
+    OverloadedError,
     PolicyError,
     PolicyState,
     SettingsError,
@@ -212,4 +213,4 @@ async def test_the_queue_is_bounded(monkeypatch):
     server = AsyncPolicy(Mirror())
     requests = [server.action([0, 0]) for _ in range(7)]
     results = await asyncio.gather(*requests, return_exceptions=True)
-    assert [isinstance(result, PolicyError) for result in results] == [False] * 5 + [True] * 2
+    assert [isinstance(result, OverloadedError) for result in results] == [False] * 5 + [True] * 2

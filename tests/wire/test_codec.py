@@ -47,7 +47,7 @@ def test_a_damaged_header_raises_nothing_but_a_protocol_error(position, junk):
         [msgpack.packb(["m", {}, [["a", "<f8", [2]]]]), bytes(8)],
         [msgpack.packb(["m", {}, [["a", "<f8", [-1]]]]), bytes(8)],
         [msgpack.packb(["m", {}, [["a", "<f8", [1]]]])],
-        [msgpack.packb(["m", {"n": "text"}, []])],
+        [msgpack.packb(["m", {"n": [1]}, []])],
         [msgpack.packb(["m" * codec.MAX_HEADER_BYTES, {}, []])],
         [b"\x91" * 5000],
     ],

@@ -1,13 +1,10 @@
-"""Step processors: from runs of replayed steps to the transitions that are learned from."""
+"""From runs of replayed steps to the transitions that are learned from."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from asyncrl.arrays import Array
-from asyncrl.envs.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -20,11 +17,6 @@ class Windows:
     length: Array  # [b]
     terminated: Array  # [b], by the last step
     next_observation: Array  # [b, ...], after the last step; if that terminated, before it
-    layout: Layout = field(repr=False)
-
-    def unpack(self, observations: Array) -> Any:
-        """Writable views of `observation` or `next_observation`, nested like their space."""
-        return self.layout.observation.nest(self.layout.split(observations))
 
 
 @dataclass(frozen=True)
@@ -36,9 +28,6 @@ class Transitions:
     reward: Array  # [b]
     discount: Array  # [b]
     next_observation: Array  # [b, ...]
-
-
-StepProcessor = Callable[[Windows, float], Transitions]  # which also takes gamma
 
 
 def n_step_transitions(windows: Windows, gamma: float) -> Transitions:

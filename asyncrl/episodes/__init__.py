@@ -1,0 +1,1 @@
+"""Episodes that an application drives. See docs/episodes.md."""

@@ -1,0 +1,1 @@
+"""A policy and its episodes, over a socket. See docs/remote.md."""

@@ -1,0 +1,93 @@
+"""CURVE keys and their files. See docs/remote.md."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import zmq
+from zmq.utils import z85
+
+from asyncrl.errors import SettingsError
+from asyncrl.files import PathLike, write_atomically
+
+SERVER = "server"
+MAX_FILE_BYTES = 1 << 22
+_NAME = re.compile(r"\w[\w.-]{0,63}")
+
+
+@dataclass(frozen=True)
+class ServerKeys:
+    secret: bytes = field(repr=False)  # as Z85, like the rest
+    clients: Mapping[str, bytes]  # their public keys, by name
+
+    @property
+    def allowed(self) -> set[bytes]:
+        return {z85.decode(key) for key in self.clients.values()}
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        with _reading(path, "a server's") as content:
+            clients = {name: _key(key) for name, key in content["clients"].items()}
+            return cls(_key(content["secret"]), clients)
+
+
+@dataclass(frozen=True)
+class ClientKeys:
+    secret: bytes = field(repr=False)
+    server: bytes  # its public key
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        with _reading(path, "a client's") as content:
+            return cls(_key(content["secret"]), _key(content["server"]))
+
+
+def generate(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Add these clients to the folder's server, which is made if need be. Its file comes first."""
+    server_file, *files = (folder / f"{name}.key" for name in (SERVER, *names))
+    server = ServerKeys(zmq.curve_keypair()[1], {})
+    if server_file.exists():
+        server = ServerKeys.read(server_file)
+    for name, file in zip(names, files, strict=True):
+        if not _NAME.fullmatch(name) or name.lower() == SERVER:
+            raise SettingsError(f"{name!r:.80} can't name a client; use letters, digits, - and _")
+        if name in server.clients or file.exists() or names.count(name) > 1:
+            raise SettingsError(f"{folder} has a client {name} already; choose another name")
+    clients = {name: key.decode() for name, key in server.clients.items()}
+    known = zmq.curve_public(server.secret).decode()
+    for name, file in zip(names, files, strict=True):
+        clients[name], secret = (key.decode() for key in zmq.curve_keypair())
+        _write(file, {"secret": secret, "public": clients[name], "server": known})
+    _write(server_file, {"secret": server.secret.decode(), "clients": clients})
+    return [server_file, *files]
+
+
+def _write(file: Path, content: Mapping[str, Any]) -> None:
+    write_atomically(file, f"{json.dumps(content, indent=2)}\n".encode(), mode=0o600)
+
+
+@contextmanager
+def _reading(path: PathLike, whose: str) -> Iterator[Any]:
+    """No error quotes the file, or has a cause that does."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            yield json.loads(file.read(MAX_FILE_BYTES))
+    except OSError as error:
+        raise SettingsError(f"can't read the keys in {path}: {error.strerror}") from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise SettingsError(f"keys must be the path of {whose} file from asyncrl keygen") from None
+
+
+def _key(text: str) -> bytes:
+    key = text.encode()
+    try:
+        is_whole = len(key) == 40 and zmq.curve_public(key)
+    except zmq.ZMQError:
+        is_whole = False
+    if not is_whole:
+        raise ValueError
+    return key
