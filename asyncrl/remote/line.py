@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -49,7 +49,7 @@ class Line:
         self.is_closed = False
         self._address = address
         self._keys = keys
-        self._name = secrets.token_hex(16).encode()
+        self._name = secrets.token_hex(16)
         self._socket: Socket | None = None
         self._requests: dict[int, _Request] = {}  # by number, oldest first
         self._number = 0
@@ -81,9 +81,10 @@ class Line:
     async def serve(self) -> NoReturn:
         try:
             while True:
-                with closing(Socket.connect(self._address, self._name, self._keys)) as socket:
+                with closing(Socket.connect(self._address, None, self._keys)) as socket:
                     self._socket = socket
-                    await race(partial(socket.read, partial(socket.drain, self._take)), self._tend)
+                    drain = partial(socket.drain, self._take)
+                    await race(partial(socket.read, drain), partial(self._tend, drain))
         finally:
             self.is_closed, self._socket = True, None
             for number in list(self._requests):
@@ -104,7 +105,11 @@ class Line:
                 f"{MOST_REQUESTS:,} calls of this client are waiting; retry later"
             )
         number = self._number = self._number + 1
-        numbers = {"request": number, "answered": next(iter(self._requests), number)}
+        numbers = {
+            "client": self._name,
+            "request": number,
+            "answered": next(iter(self._requests), number),
+        }
         request = _Request(encode(Message(kind, {**numbers, **fields}, arrays)), reply, deadline)
         self._requests[number] = request
         self._send(request, time.monotonic())
@@ -124,13 +129,14 @@ class Line:
         if request is not None and request.reply is not None and not request.reply.done():
             request.reply.set_result(message)
 
-    async def _tend(self) -> None:
+    async def _tend(self, drain: Callable[[], None]) -> None:
         """Repeat and expire requests. It returns when the socket should be replaced."""
         while True:
             if not self._requests:
                 self._busy.clear()
                 await self._busy.wait()
             await asyncio.sleep(TICK)
+            drain()  # if this loop was blocked, the silence wasn't the server's
             now, can_send = time.monotonic(), True
             for number, request in list(self._requests.items()):
                 if now >= request.deadline:

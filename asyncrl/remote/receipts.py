@@ -22,24 +22,24 @@ class _Client:
 
 class Receipts:
     def __init__(self) -> None:
-        self._clients: OrderedDict[bytes, _Client] = OrderedDict()  # the longest silent first
+        self._clients: OrderedDict[str, _Client] = OrderedDict()  # the longest silent first
         self._replies = 0
 
     def __bool__(self) -> bool:
         return bool(self._clients)
 
-    def recall(self, sender: bytes, request: int, answered: int) -> Frames | None:
+    def recall(self, name: str, request: int, answered: int) -> Frames | None:
         """The earlier reply, which is empty if it is no longer wanted; None for a new request."""
         self._forget_the_silent()
-        if (client := self._clients.get(sender)) is None:
+        if (client := self._clients.get(name)) is None:
             self._require_room(_Client())
-            client = self._clients[sender] = _Client()
-        self._clients.move_to_end(sender)
+            client = self._clients[name] = _Client()
+        self._clients.move_to_end(name)
         client.seen = time.monotonic()
         if answered > client.answered:
-            passed = range(client.answered, answered)
-            if answered - client.answered > len(client.replies):
-                passed = [number for number in client.replies if number < answered]  # type: ignore[assignment]
+            is_few = answered - client.answered <= len(client.replies)
+            numbers = range(client.answered, answered) if is_few else list(client.replies)
+            passed = (number for number in numbers if number < answered)
             self._replies -= sum(client.replies.pop(n, None) is not None for n in passed)
             client.answered = answered
         if request < client.answered or request in client.replies:
@@ -47,8 +47,8 @@ class Receipts:
         self._require_room(client)
         return None
 
-    def keep(self, sender: bytes, request: int, reply: Frames) -> None:
-        if (client := self._clients.get(sender)) is not None and request >= client.answered:
+    def keep(self, name: str, request: int, reply: Frames) -> None:
+        if (client := self._clients.get(name)) is not None and request >= client.answered:
             client.replies[request] = reply
             self._replies += 1
 

@@ -27,7 +27,7 @@ from asyncrl.wire.socket import Socket
 MOST_REQUESTS, MOST_BYTES, CLIENT_SHARE = 1 << 14, 1 << 28, 4
 READ_AHEAD = 32  # messages of each client; it keeps any more itself
 REQUESTS_PER_TURN = 64
-MAX_ERROR_LENGTH = 1000
+MAX_ERROR_LENGTH, MAX_NAME_LENGTH = 1000, 64
 
 
 class Server:
@@ -39,8 +39,8 @@ class Server:
         self._services = services
         self._receipts = receipts
         self._max_bytes = max_bytes
-        self._tasks: dict[tuple[bytes, int], asyncio.Task[None]] = {}
-        self._loads: dict[bytes, int] = {}  # by client, in bytes
+        self._tasks: dict[tuple[bytes | str, int], asyncio.Task[None]] = {}
+        self._loads: dict[bytes, int] = {}  # by connection, in bytes
         self._load = 0
 
     @classmethod
@@ -74,20 +74,26 @@ class Server:
 
     def _receive(self, sender: bytes, request: Message) -> None:
         number = request["request"]  # without which there is no way to reply
-        if (sender, number) in self._tasks:
-            return None
-        is_new = request.kind not in CHANGES
+        owner = None  # of the receipt, if the request needs one
         try:
-            if not is_new:
-                reply = self._receipts.recall(sender, number, request["answered"])
-                if reply is not None:
-                    return self._send(sender, reply)
-                is_new = True
+            if request.kind in CHANGES:
+                client = _client_of(request)
+                if (client, number) in self._tasks:
+                    return
+                if (
+                    reply := self._receipts.recall(client, number, request["answered"])
+                ) is not None:
+                    self._answer(sender, request, reply, None)
+                    return
+                owner = client
+            elif (sender, number) in self._tasks:
+                return
             load = self._admit(sender, request)
         except AsyncRLError as error:
-            return self._answer(sender, request, self._refusal(request, error), keep=is_new)
-        self._tasks[sender, number] = asyncio.create_task(self._serve(sender, request, load))
-        return None
+            self._answer(sender, request, self._refusal(request, error), owner)
+        else:
+            serving = self._serve(sender, request, load, owner)
+            self._tasks[owner or sender, number] = asyncio.create_task(serving)
 
     def _admit(self, sender: bytes, request: Message) -> int:
         """Count it as in flight. A small one weighs as much as makes `MOST_REQUESTS` the limit."""
@@ -104,18 +110,18 @@ class Server:
         self._load += load
         return load
 
-    async def _serve(self, sender: bytes, request: Message, load: int) -> None:
+    async def _serve(self, sender: bytes, request: Message, load: int, owner: str | None) -> None:
         try:
             fields, arrays = await self._services.by_kind[request.kind](request)
             reply = encode(Message("reply", {"request": request["request"], **fields}, arrays))
         except Exception as error:
             reply = self._refusal(request, error)
         finally:
-            del self._tasks[sender, request["request"]]
+            del self._tasks[owner or sender, request["request"]]
             self._load -= load
             if remaining := self._loads.pop(sender) - load:
                 self._loads[sender] = remaining
-        self._answer(sender, request, reply, keep=True)
+        self._answer(sender, request, reply, owner)
 
     def _refusal(self, request: Message, error: Exception) -> list[Any]:
         if not isinstance(error, AsyncRLError):
@@ -131,11 +137,16 @@ class Server:
             fields["active"] = self._services.is_active(request)
         return encode(Message("error", fields))
 
-    def _answer(self, sender: bytes, request: Message, reply: list[Any], keep: bool) -> None:
-        if keep and request.kind in CHANGES:
-            self._receipts.keep(sender, request["request"], [bytes(frame) for frame in reply])
-        self._send(sender, reply)
-
-    def _send(self, sender: bytes, reply: list[Any]) -> None:
+    def _answer(self, sender: bytes, request: Message, reply: list[Any], owner: str | None) -> None:
+        if owner is not None:
+            self._receipts.keep(owner, request["request"], [bytes(frame) for frame in reply])
         if reply:
             self._socket.send_frames(reply, sender)  # a client asks again for one that is lost
+
+
+def _client_of(request: Message) -> str:
+    """A routing id wouldn't do: libzmq renames a connection when a new one takes its id over."""
+    client = request.fields.get("client")
+    if not isinstance(client, str) or not 0 < len(client) <= MAX_NAME_LENGTH:
+        raise ProtocolError(f"{request.kind} needs a client of 1 to {MAX_NAME_LENGTH} characters")
+    return client

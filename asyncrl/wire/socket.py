@@ -63,10 +63,14 @@ class Socket:
         return self
 
     @classmethod
-    def connect(cls, address: str, identity: bytes, keys: ClientKeys | None = None) -> "Socket":
+    def connect(
+        cls, address: str, identity: bytes | None, keys: ClientKeys | None = None
+    ) -> "Socket":
         self = cls(zmq.DEALER)
         socket = self._socket
-        socket.routing_id, socket.immediate = identity, 1
+        socket.immediate = 1
+        if identity is not None:
+            socket.routing_id = identity
         if keys is not None:
             socket.curve_secretkey, socket.curve_serverkey = keys.secret, keys.server
             socket.curve_publickey = zmq.curve_public(keys.secret)

@@ -88,6 +88,7 @@ async def test_a_link_that_drops_and_repeats_records_each_call_once(policy, monk
     def unreliable(socket, frames, to=b""):
         return all(send(socket, frames, to) for _ in range(rng.choice([0, 1, 1, 2])))
 
+    monkeypatch.setattr(line, "FIRST_SILENCE", 0.005)  # so that sockets are replaced too
     monkeypatch.setattr(Socket, "send_frames", unreliable)
     monkeypatch.setattr(line._Request.__init__, "__defaults__", (0.0, 0.002))
 

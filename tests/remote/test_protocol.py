@@ -19,14 +19,14 @@ from tests.remote.test_client import policy, serving  # noqa: F401
 class Plain:
     """Uses pyzmq and msgpack alone."""
 
-    def __init__(self, context, address, name=b"a random name"):
+    def __init__(self, context, address, name="a random name"):
         self.socket, self.number = context.socket(zmq.DEALER), 0
-        self.socket.routing_id, self.socket.linger = name, 0
+        self.name, self.socket.linger = name, 0
         self.socket.connect(address)
 
     def frames(self, kind, observation=None, **fields):
         self.number += 1
-        fields = {"request": self.number, "answered": self.number, **fields}
+        fields = {"client": self.name, "request": self.number, "answered": self.number, **fields}
         if observation is None:
             return [msgpack.packb([kind, fields, []])]
         header = [kind, fields, [["observation", "<f8", [1, 2]]]]
@@ -92,7 +92,7 @@ def spoiled(rng, client, key):
         [[]],
     ]
     names = "episode id ttl default_reward reward_wait record reward step final truncated discard"
-    names = [*names.split(), "deterministic", "answered", "request"]
+    names = [*names.split(), "deterministic", "answered", "request", "client"]
     kinds = [
         "describe",
         "action",
@@ -150,7 +150,7 @@ async def test_no_message_stops_the_server_or_disturbs_another_client(policy, co
 
     async def misbehave():
         for number in range(40):
-            rogue = Plain(context, address, b"rogue %d" % number)
+            rogue = Plain(context, address, f"rogue {number}")
             key = (await rogue.call("start"))["episode"]
             for _ in range(50):
                 await rogue.socket.send_multipart(spoiled(rng, rogue, key))
@@ -176,11 +176,11 @@ def test_receipts_go_when_confirmed_or_old_and_are_bounded(monkeypatch):
     monkeypatch.setattr(receipts, "MOST_PER_CLIENT", 3)
     kept = receipts.Receipts()
     for number in range(3):
-        assert kept.recall(b"a", number, 0) is None
-        kept.keep(b"a", number, [b"%d" % number])
+        assert kept.recall("a", number, 0) is None
+        kept.keep("a", number, [b"%d" % number])
     with pytest.raises(receipts.OverloadedError):
-        kept.recall(b"a", 3, 0)
-    assert [kept.recall(b"a", number, 2) for number in range(4)] == [[], [], [b"2"], None]
+        kept.recall("a", 3, 0)
+    assert [kept.recall("a", number, 2) for number in range(4)] == [[], [], [b"2"], None]
     monkeypatch.setattr(receipts, "KEEP_SECONDS", -1)
-    kept.recall(b"b", 0, 0)
-    assert kept.pack() == [(b"b", 0, [])]
+    kept.recall("b", 0, 0)
+    assert kept.pack() == [("b", 0, [])]
