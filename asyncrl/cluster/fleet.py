@@ -153,6 +153,7 @@ class Fleet:
 
     async def _carry_episodes(self, address: str, identity: bytes) -> None:
         await self.courier.wait_until_used()
+        self.learner.place(NICENESS // 2, None)  # now the application has requests to answer
         self.local.keep_fresh()
         await self.courier.serve(address, identity)
 

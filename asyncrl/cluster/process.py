@@ -90,8 +90,10 @@ class Process(Generic[S]):
                     await _exit_of(child, 0.002)
 
     def place(self, niceness: int, cpus: Sequence[int] | None) -> None:
-        """Lower its priority and choose its CPUs, before it has started any thread."""
+        """Lower its priority and choose its CPUs. Threads that it has started keep theirs."""
         pid = self._child.pid
+        if self._child.poll() is not None:  # its id may be another's by now
+            return
         with suppress(ProcessLookupError):  # its death is reported by the next call
             os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, pid) + niceness)
             if cpus is not None:

@@ -151,11 +151,18 @@ class Policy:
 
 
 def _product(x: Array, weight: Array) -> Array:
-    rows = (THREADED_PRODUCT - 1) // weight.size
-    if not rows < len(x) <= MOST_BLOCKS * rows:
+    blocks = len(x) * weight.size // THREADED_PRODUCT + 1
+    if not 1 < blocks <= MOST_BLOCKS or len(x) == 1:
         whole: Array = x.dot(weight)
         return whole
-    return np.concatenate([x[start : start + rows].dot(weight) for start in range(0, len(x), rows)])
+    if len(x) > len(weight):
+        rows = max(len(x) // blocks, 1)
+        return np.concatenate([x[at : at + rows].dot(weight) for at in range(0, len(x), rows)])
+    inputs = max(len(weight) // blocks, 1)  # so that the weights are read only once
+    whole = x[:, :inputs] @ weight[:inputs]
+    for at in range(inputs, len(weight), inputs):
+        whole += x[:, at : at + inputs] @ weight[at : at + inputs]
+    return whole
 
 
 class _TorchEngine:

@@ -38,7 +38,6 @@ def main() -> None:
             serve.run(Policy.bind(model), name=model, route_prefix=None)
         uvloop.run(measure())
     finally:
-        serve.shutdown()
         ray.shutdown()
 
 
