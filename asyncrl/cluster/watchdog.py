@@ -34,7 +34,9 @@ class Watchdog(threading.Thread):
         call, seconds = None, 0.0  # counted, not clocked: a suspended process isn't a hung env
         while os.getppid() == self._parent:
             time.sleep(0.1)
-            innermost = sys._current_frames()[threading.main_thread().ident or 0]
+            innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+            if innermost is None:  # the interpreter is shutting down
+                continue
             previous, call = call, _env_call(innermost)
             seconds = seconds + 0.1 if call is not None and call is previous else 0.0
             if call is not None and seconds > self._limit:

@@ -1,7 +1,8 @@
 """CURVE keys and their files. See docs/remote.md."""
 
-import json
+import os
 import re
+import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -61,25 +62,36 @@ def generate(folder: Path, names: Sequence[str]) -> list[Path]:
     known = zmq.curve_public(server.secret).decode()
     for name, file in zip(names, files, strict=True):
         clients[name], secret = (key.decode() for key in zmq.curve_keypair())
-        _write(file, {"secret": secret, "public": clients[name], "server": known})
-    _write(server_file, {"secret": server.secret.decode(), "clients": clients})
+        _write(file, _lines({"secret": secret, "public": clients[name], "server": known}))
+    own = _lines({"secret": server.secret.decode()})
+    _write(server_file, f"{own}\n[clients]  # delete a line to revoke its key\n{_lines(clients)}")
     return [server_file, *files]
 
 
-def _write(file: Path, content: Mapping[str, Any]) -> None:
-    write_atomically(file, f"{json.dumps(content, indent=2)}\n".encode(), mode=0o600)
+def _lines(keys: Mapping[str, str]) -> str:
+    """As TOML, in which no name and no Z85 text needs an escape."""
+    return "".join(f'"{name}" = "{key}"\n' for name, key in keys.items())
+
+
+def _write(file: Path, text: str) -> None:
+    write_atomically(file, text.encode(), mode=0o600)
 
 
 @contextmanager
 def _reading(path: PathLike, whose: str) -> Iterator[Any]:
     """No error quotes the file, or has a cause that does."""
+    if not isinstance(path, str | os.PathLike):
+        raise SettingsError(f"keys must be the path of {whose} file from asyncrl keygen")
     try:
-        with Path(path).expanduser().open("rb") as file:
-            yield json.loads(file.read(MAX_FILE_BYTES))
+        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            yield tomllib.loads(file.read(MAX_FILE_BYTES))
     except OSError as error:
         raise SettingsError(f"can't read the keys in {path}: {error.strerror}") from None
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        raise SettingsError(f"keys must be the path of {whose} file from asyncrl keygen") from None
+    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+        place = "".join(re.findall(r" \(at line \d+, column \d+\)$", str(error)))
+        raise SettingsError(f"the key file {path} is not TOML in UTF-8{place}") from None
+    except (ValueError, LookupError, AttributeError):
+        raise SettingsError(f"{path} is not {whose} file as asyncrl keygen wrote it") from None
 
 
 def _key(text: str) -> bytes:

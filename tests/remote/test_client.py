@@ -1,7 +1,6 @@
 """`asyncrl.connect`, against servers that fail in each way."""
 
 import asyncio
-import json
 import random
 import signal
 from contextlib import asynccontextmanager
@@ -175,9 +174,8 @@ async def test_only_listed_keys_get_in(policy, tmp_path):
     *_, later = keys.generate(tmp_path / "keys", ["later"])
     _, stranger = keys.generate(tmp_path / "other", ["good"])
     assert {file.stat().st_mode & 0o777 for file in (own, good, later)} == {0o600}
-    content = json.loads(own.read_text())
-    del content["clients"]["revoked"]
-    own.write_text(json.dumps(content), encoding="utf-16")
+    lines = [each for each in own.read_text().splitlines() if not each.startswith('"revoked"')]
+    own.write_text("\r\n".join(lines), encoding="utf-8-sig")
 
     async def gets_in(file, timeout):
         async with connect(address, keys=file, timeout=timeout, fallback=0) as client:
@@ -189,7 +187,7 @@ async def test_only_listed_keys_get_in(policy, tmp_path):
         assert await outsiders == [False] * 3
     with pytest.raises(SettingsError, match="a client's file") as caught:
         connect(address, keys=own)
-    assert content["secret"] not in str(caught.getrepr(style="native"))
+    assert keys.ServerKeys.read(own).secret.decode() not in str(caught.getrepr(style="native"))
     for name in ("good", "server", "../up"):
         with pytest.raises(SettingsError, match=name):
             keys.generate(tmp_path / "keys", [name])
