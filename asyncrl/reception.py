@@ -40,6 +40,11 @@ class Reception:
             with anyio.CancelScope(shield=True):
                 await reception._stop()
 
+    def take_over(self) -> None:
+        """Call this once `close` is sure to follow. After a crash, the file would be stale."""
+        if self._folder is not None:
+            self._folder.episodes.unlink(missing_ok=True)
+
     async def listen(self, address: str, keys: PathLike | None) -> str:
         known = None if keys is None else ServerKeys.read(keys)
         if self._is_closing:
@@ -78,12 +83,10 @@ class Reception:
             write_atomically(file, msgpack.packb(content))
 
     def _restore(self, file: Path) -> None:
-        """The file goes, because after a crash its episodes would be ones that had moved on."""
         try:
             content = msgpack.unpackb(file.read_bytes())
             self._receipts.unpack(content["receipts"])
             unpack_episodes(self._desk, content)
-            file.unlink()
         except (OSError, ValueError, TypeError, LookupError) as error:
             raise CheckpointError(
                 f"can't read the open episodes in {file} ({error!r:.200}); delete it to go on "

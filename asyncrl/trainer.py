@@ -99,6 +99,7 @@ class Trainer(EpisodeHost):
             raise UsageError("a trainer can be entered only once; make a new one")
         self._supervisor = Supervisor()
         await self._supervisor.open(self._lifetime())
+        self._reception.take_over()
         return self
 
     async def __aexit__(
@@ -211,7 +212,8 @@ class Trainer(EpisodeHost):
 
         Any address but ipc or loopback needs `keys`, the server's file from `asyncrl keygen`.
         """
-        return await self._open_supervisor.run(lambda: self._reception.listen(address, keys))
+        self._fleet.desk.require_open()
+        return await self._reception.listen(address, keys)
 
     async def save(self, path: Place) -> None:
         """Write a checkpoint to a binary stream, or atomically to a file. Training goes on."""

@@ -23,6 +23,7 @@ class Books:
         self.epoch = time.monotonic()
         self.open: dict[int, Story] = {}  # those that take calls, by key
         self.named: dict[str, Story] = {}
+        self.under_way: set[Story] = set()  # active, recorded and past their first step
         self.holding: set[Story] = set()  # those with steps that the learner hasn't got
         self.order: Order[Story] = Order()
         self.ripe: OrderedDict[Story, None] = OrderedDict()  # those that may have some to send
@@ -48,7 +49,3 @@ class Books:
         """Count a decision that never became a step to train on."""
         self.steps += 1
         self.drops[reason] += 1
-
-    def ripen(self, story: Story) -> None:
-        self.ripe[story] = None
-        self.stirred.set()

@@ -66,8 +66,8 @@ class Courier:
             await books.stirred.wait()
             await anyio.sleep(GATHER_SECONDS)
             books.stirred.clear()
-            uplink.envs = max(len(books.open), 1)
-            books.ripe.update(dict.fromkeys(books.order.advance()))
+            uplink.envs = max(len(books.under_way), 1)
+            books.ripe.update((story, None) for story in books.order.advance() if story.held)
             while books.ripe and uplink.has_credit and not (uplink.holding or self._desk.is_closed):
                 self._send_some()
                 await asyncio.sleep(0)

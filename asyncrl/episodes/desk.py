@@ -26,6 +26,10 @@ USUAL_HELD_STEPS, USUAL_HELD_BYTES = 100_000, 1 << 28
 KEY_BITS = 52  # which any language's numbers hold
 
 
+def new_key() -> int:
+    return 1 + secrets.randbits(KEY_BITS)
+
+
 class Desk:
     """Takes flat fields, so that local and remote callers share every check."""
 
@@ -39,7 +43,7 @@ class Desk:
         self._most = limits.open_episodes
         self._refusal = refusal
 
-    def start(self, terms: Terms) -> Story:
+    def start(self, terms: Terms, key: int | None = None) -> Story:
         self.require_open()
         if terms.record and self._refusal:
             raise UsageError(f"{self._refusal}, so its episodes need record=False")
@@ -53,7 +57,9 @@ class Desk:
                 f"{self._most:,} episodes are open; end them sooner, lower their ttl, "
                 "or raise Limits(open_episodes=)"
             )
-        story = Story(1 + secrets.randbits(KEY_BITS), terms, books)
+        if key is not None and (key in books.open or not 0 < key <= 1 << KEY_BITS):
+            raise SettingsError(f"a new episode's number must be unused, from 1 to 2^{KEY_BITS}")
+        story = Story(key or new_key(), terms, books)
         books.open[story.key] = story
         if terms.id is not None:
             books.named[terms.id] = story

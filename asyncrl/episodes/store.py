@@ -11,7 +11,7 @@ from asyncrl.episodes.desk import Desk
 from asyncrl.episodes.story import EpisodeContext, Step, Story
 from asyncrl.episodes.terms import Terms
 
-PLAIN = ("key", "ending", "expires", "unrecorded", "total", "is_scored")
+PLAIN = ("key", "ending", "expires", "unrecorded", "lingers", "total", "is_scored")
 STEP = [field.name for field in fields(Step)]
 
 

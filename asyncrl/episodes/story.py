@@ -51,9 +51,10 @@ class Story:
         self.held: deque[Step] = deque()  # those that are recorded
         self.unsettled: dict[int, Step] = {}  # by index, oldest first
         self.unrecorded = -1  # the index of the last earlier decision that nothing is kept of
+        self.lingers = 0.0  # until the last of those that may yet be rewarded is due
         self.total = 0.0
         self.is_scored = False  # whether its return counts
-        self.is_unmarked = False  # the learner would wait for more of it
+        self.is_awaited = False  # the learner has some of it, and hasn't been told that is all
         self._books = books
         self._ready = 0  # how many of `held` may go
         self._cut_at = self._alarm_at = math.inf
@@ -90,6 +91,7 @@ class Story:
         self.unsettled[index], self.context = step, EpisodeContext(index, log_prob, version)
         if previous is not None and previous.serial is None:
             self.unrecorded = self.unsettled.pop(previous.index).index
+            self.lingers = self.lingers if previous.is_paid else previous.due
         elif previous is not None:
             self._complete(previous, row, truncated=step.serial is None)
         self.review()
@@ -107,7 +109,7 @@ class Story:
         if not 0 <= index < made:
             raise EpisodeError(f"{self.name} has made {made} decisions, so none is there to reward")
         step = self.unsettled.get(index)
-        if step is None and index <= self.unrecorded:
+        if step is None and index <= self.unrecorded and self.key in self._books.open:
             self.total += reward
             return
         if step is None or self._books.now >= step.due:
@@ -157,7 +159,7 @@ class Story:
             books.drops["discarded"] += len(self._take(len(self.held)))
         if self.held:
             self.held[-1].truncated = True
-        books.ripen(self)
+        self._ripen()
         self.review()
 
     def cut(self, length: int) -> list[Step]:
@@ -172,11 +174,11 @@ class Story:
         steps, self._ready = [], count
         if count:
             self._cut_at = min(self._cut_at, books.now + books.patience)
-            is_marked = held[count - 1].truncated or held[count - 1].terminated
-            if count == length or is_marked or books.now >= self._cut_at:
-                steps, self.is_unmarked = self._take(count), not is_marked
-        elif self.ending is not None and self.is_unmarked and not held:
-            self.is_unmarked = False
+            last = held[count - 1]
+            if count == length or last.truncated or last.terminated or books.now >= self._cut_at:
+                steps, self.is_awaited = self._take(count), not last.truncated
+        elif self.ending is not None and self.is_awaited and not held:
+            self.is_awaited = False
             books.closed_streams.append(-self.key)
         self.review()
         return steps
@@ -192,14 +194,16 @@ class Story:
         for step in list(takewhile(lambda step: now >= step.due, self.unsettled.values())):
             self._settle(step)
         if now >= self._cut_at:
-            self._books.ripen(self)
+            self._ripen()
         self.review()
 
     def review(self) -> None:
-        """Leave the register if no call can change it any more, and set the alarm."""
+        """End every change: be in the registers that it belongs in, and set the alarm."""
         books, deadline = self._books, math.inf
         if self.ending is None:
             deadline = self.expires
+        elif books.now < self.lingers:
+            deadline = self.lingers
         elif not self.unsettled and self.key in books.open:
             del books.open[self.key]
             if self.terms.id is not None and books.named.get(self.terms.id) is self:
@@ -214,6 +218,12 @@ class Story:
             deadline = min(deadline, self._cut_at)
         if not self.held:
             books.holding.discard(self)
+            if not self.is_awaited:
+                books.ripe.pop(self, None)
+        if self.ending is None and self.terms.record and self.context and self.context.step:
+            books.under_way.add(self)
+        else:
+            books.under_way.discard(self)
         if deadline < self._alarm_at or deadline == math.inf:
             self.silence()
             self._set_alarm(deadline)
@@ -222,6 +232,10 @@ class Story:
         if self._alarm is not None:
             self._alarm.cancel()
         self._alarm, self._alarm_at = None, math.inf
+
+    def _ripen(self) -> None:
+        self._books.ripe[self] = None
+        self._books.stirred.set()
 
     def _set_alarm(self, at: float) -> None:
         def ring() -> None:
@@ -252,7 +266,7 @@ class Story:
         del self.unsettled[step.index]
         if step.serial is not None:
             self._books.order.settle(step.serial)
-            self._books.ripen(self)
+            self._ripen()
 
     def _take(self, count: int) -> list[Step]:
         self._books.held -= count

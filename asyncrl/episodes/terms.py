@@ -7,7 +7,7 @@ from asyncrl.errors import SettingsError, require_number, require_one_of
 USUAL_TTL = 60.0
 LONGEST_WAIT = 365 * 24 * 3600
 MAX_ID_LENGTH = 256
-LARGEST_REWARD = 1e30  # so that sums of them stay within a float32
+LARGEST_REWARD = 1e12  # so that the squares of their gradients stay within a float32
 
 
 @dataclass(frozen=True, slots=True)

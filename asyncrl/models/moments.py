@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+WILDEST = 30  # standard deviations; a row that lies further out counts as if it were there
+
 
 class Moments(nn.Module):
     """A running mean and variance, over all rows or over about the last `memory` batches."""
@@ -24,6 +26,9 @@ class Moments(nn.Module):
 
     def update(self, rows: Tensor) -> None:
         deviations = rows.double() - self.mean
+        if self._decay == 1:  # and one wild value would be remembered for good
+            limit = torch.where(self.variance > 0, WILDEST / self.scale, math.inf)
+            deviations.clamp_(-limit, limit)
         share = len(rows) / self.count.mul_(self._decay).add_(len(rows))
         shift = deviations.mean(0)
         spread = deviations.sub_(shift).square_().mean(0)

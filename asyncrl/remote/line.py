@@ -53,6 +53,7 @@ class Line:
         self._socket: Socket | None = None
         self._requests: dict[int, _Request] = {}  # by number, oldest first
         self._number = 0
+        self._has_changed = False  # any episode
         self._busy = asyncio.Event()
         self._unheard_since: float | None = None  # the first request after the last reply
         self._patience = FIRST_SILENCE
@@ -75,6 +76,9 @@ class Line:
             self._add(kind, fields, {}, None, time.monotonic() + POST_SECONDS)
 
     async def flush(self) -> None:
+        """Wait for the posts, and let a server that is there forget its replies."""
+        if self._unheard_since is None and self._has_changed:
+            self.post("confirm", {})
         while any(request.reply is None for request in self._requests.values()):
             await anyio.sleep(0.001)
 
@@ -112,6 +116,7 @@ class Line:
         }
         request = _Request(encode(Message(kind, {**numbers, **fields}, arrays)), reply, deadline)
         self._requests[number] = request
+        self._has_changed |= "episode" in fields
         self._send(request, time.monotonic())
         self._busy.set()
         return number

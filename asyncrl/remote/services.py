@@ -19,7 +19,7 @@ from asyncrl.wire.codec import Message
 
 Reply = tuple[Mapping[str, Any], Mapping[str, Array]]  # fields and arrays
 
-CHANGES = frozenset({"start", "act", "reward", "override", "end", "abort", "leave"})
+CHANGES = frozenset({"start", "act", "reward", "override", "end", "abort", "leave", "confirm"})
 TERMS = [field.name for field in fields(Terms)]
 
 
@@ -59,7 +59,8 @@ class Services:
 
     async def _start(self, request: Message) -> Reply:
         terms = Terms(**{name: request.fields[name] for name in TERMS if name in request.fields})
-        story = self._desk.start(terms if self._records else replace(terms, record=False))
+        key = request["episode"] if "episode" in request.fields else None
+        story = self._desk.start(terms if self._records else replace(terms, record=False), key)
         return _status(story), {}
 
     async def _find(self, request: Message) -> Reply:
@@ -94,6 +95,9 @@ class Services:
         if self.is_active(request):
             self._story(request).leave()
         return {"active": False}, {}
+
+    async def _confirm(self, request: Message) -> Reply:
+        return {}, {}  # its `answered` has done the work
 
     def _fields(self, request: Message) -> Fields:
         inputs = self._layout.receive(request.arrays)

@@ -9,11 +9,13 @@ import os
 import signal
 import uuid
 from contextlib import asynccontextmanager
+from typing import Annotated
 
 import gymnasium
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import JSONResponse
 from gymnasium.spaces import Box, Discrete
+from pydantic import Field
 
 import asyncrl
 
@@ -45,7 +47,7 @@ shop, admin = APIRouter(), APIRouter()
 
 
 @shop.post("/offer")
-async def offer(taste: list[float], request: Request):
+async def offer(taste: list[Annotated[float, Field(ge=0, le=1)]], request: Request):
     # A customer who never comes back to buy is a reward of 0.
     episode = await request.state.host.start_episode(
         id=uuid.uuid4().hex, ttl=SECONDS_TO_BUY, default_reward=0
@@ -72,9 +74,9 @@ async def scale(count: int, request: Request):
 
 @admin.put("/training/{on}")
 async def train(on: bool, request: Request):
-    if on:
+    if on and request.app.state.training.done():
         request.app.state.training = asyncio.create_task(request.state.host.run())
-    else:
+    elif not on:
         request.state.host.stop()
         await request.app.state.training
     return request.state.host.stats().figures()

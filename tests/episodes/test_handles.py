@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from asyncrl import EpisodeError, Model, ObservationError, OverloadedError, SettingsError
 from asyncrl.envs.actions import Actions
-from asyncrl.episodes.order import PER_STRAGGLER, Order
+from asyncrl.episodes.order import FEW, PER_STRAGGLER, Order
 from asyncrl.episodes.store import pack_episodes, unpack_episodes
 from asyncrl.models.samplers import Dice, Sampler
 from tests.desks import PAIR, bench_for
@@ -65,11 +65,13 @@ async def test_an_episode_without_an_end_keeps_its_steps(policy, how, default):
                     await episode.act([0, 0])
         assert not episode.active
         steps = await bench.all_steps()
+        await until(lambda: default is None or bench.closed)
     if default is None:
         assert (steps.reward.tolist(), steps.truncated.tolist()) == ([1, 1], [True])
         assert (steps.next_observation.tolist(), bench.books.drops) == ([[0, 2]], {"unresolved": 1})
     else:
         assert (steps.reward.tolist(), steps.terminated.tolist()) == ([1, 1, -1], [0, 0, 1])
+        assert bench.closed == steps.stream.tolist()  # for windows that run on past a termination
     assert (bench.books.open, bench.books.holding, bench.books.held) == ({}, set(), 0)
 
 
@@ -204,19 +206,20 @@ async def test_quick_outcomes_wait_for_slow_ones_but_not_for_one_idle_episode(po
         for number in range(50):
             await visit(buys=number > 0)
         await until(lambda: bench.received == 49)
-        for number in range(50):
+        for number in range(200):
             await visit(buys=number % 2)
+        await until(lambda: bench.received > 49)
         await asyncio.sleep(0.1)
-        assert bench.received == 49
+        assert bench.received == 49 + FEW - 1
         bench.wait(61)
-        assert (await bench.all_steps()).reward.sum() == 49 + 25
+        assert (await bench.all_steps()).reward.sum() == 49 + 100
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_order_passes_the_longest_run_with_few_enough_stragglers(seed):
     rng, order, is_open = random.Random(seed), Order(), []
-    for _ in range(3000):
-        if rng.random() < 0.5 or not any(is_open):
+    for _ in range(1000):
+        if rng.random() < 0.52 or not any(is_open):
             assert order.join(len(is_open)) == len(is_open)
             is_open.append(True)
             continue
@@ -225,7 +228,11 @@ def test_the_order_passes_the_longest_run_with_few_enough_stragglers(seed):
         order.settle(serial)
         first = order.passed
         ends = range(first, len(is_open) + 1)
-        end = max(e for e in ends if sum(is_open[first:e]) * PER_STRAGGLER <= e - first)
+        end = max(
+            e
+            for e in ends
+            if sum(is_open[first:e]) * PER_STRAGGLER <= e - first or sum(is_open[:e]) <= FEW
+        )
         assert order.advance() == list(range(first, end))
 
 
@@ -299,3 +306,29 @@ async def test_a_discarded_episode_keeps_only_what_had_gone(policy):
         steps = await bench.all_steps()
     assert (len(steps), bench.closed) == (4, steps.stream.tolist())
     assert bench.books.drops == {"unresolved": 1, "discarded": 2}
+
+
+@pytest.mark.parametrize("record", [True, False])
+async def test_nothing_is_left_of_episodes_that_had_nothing_to_send(policy, record):
+    async with bench_for(policy) as bench:
+        await bench.courier.pause(deliver=True)
+        for _ in range(50):
+            async with bench.episode(record=record) as episode:
+                await episode.act([0, 0])
+        books = bench.books
+        await until(lambda: books.order.passed == 50 * record)
+        assert not any([books.open, books.ripe, books.holding, books.under_way])
+
+
+async def test_an_unrecorded_episode_takes_late_rewards_like_any_other(policy):
+    async with bench_for(policy) as bench, bench.episode(id="a", record=False) as episode:
+        for _ in range(2):
+            await episode.act([0, 0])
+        assert not bench.books.under_way
+        await episode.reward(1)
+        await episode.end()
+        await (await bench.find_episode("a")).reward(1, step=0)
+        bench.wait(61)
+        with pytest.raises(EpisodeError, match="no more rewards"):
+            await episode.reward(1, step=0)
+        assert not bench.books.open

@@ -11,6 +11,8 @@ from gymnasium.spaces import Box, Discrete
 
 import asyncrl
 from asyncrl import DQN, IMPALA, PPO, SAC, Limits, Model, SettingsError, Spaces, Trainer
+from asyncrl.models.moments import Moments
+from asyncrl.reporting.stats import Ledger
 from tests.batches import batch_of
 from tests.desks import PAIR, with_traffic
 from tests.toys import Counter, balances
@@ -155,3 +157,31 @@ async def test_episodes_and_actors_feed_one_learner():
         for call in (trainer.scale(1), trainer.evaluate(), trainer.run(until_return=1)):
             with pytest.raises(SettingsError, match="needs an env"):
                 await call
+
+
+def test_one_wild_observation_does_not_swamp_the_normaliser_but_a_new_scale_is_followed():
+    moments, rows = Moments(1), torch.randn(1000, 1, generator=torch.Generator().manual_seed(0))
+    moments.update(rows)
+    moments.update(torch.cat([rows, torch.tensor([[1e30]])]))
+    assert 1 < moments.variance < 2
+    for _ in range(20):
+        moments.update(1e6 * rows)
+    assert moments.variance > 0.5e12
+
+
+async def test_a_cancelled_opening_or_listen_leaves_things_as_they_were(tmp_path, monkeypatch):
+    async with Trainer(PAIR, run_dir=tmp_path) as trainer:
+        await trainer.start_episode(id="a")
+        for turns in range(12):
+            listening = asyncio.create_task(trainer.listen(f"ipc://{tmp_path}/s{turns}"))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            listening.cancel()
+            await asyncio.wait([listening])
+            assert (tmp_path / f"s{turns}").exists() != listening.cancelled()
+
+    monkeypatch.setattr(Ledger, "recover", lambda *_: opening.cancel())  # its last step
+    opening = asyncio.create_task(Trainer(PAIR, run_dir=tmp_path, resume=True).__aenter__())
+    await asyncio.wait([opening])
+    assert opening.cancelled()
+    assert (tmp_path / "episodes.msgpack").exists()

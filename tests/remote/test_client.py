@@ -150,9 +150,34 @@ async def test_a_cancelled_act_leaves_no_decision_to_be_rewarded(policy):
         await asyncio.sleep(0)
         acting.cancel()
         await until(lambda: not bench.books.open)
-        with pytest.raises(EpisodeError, match="has ended or expired"):
+        with pytest.raises(EpisodeError, match="was aborted when a call"):
             await episode.reward(1)
+        starting = asyncio.create_task(client.start_episode(id="a"))
+        await asyncio.sleep(0)
+        starting.cancel()
+        await asyncio.wait([starting])
+        assert (await client.start_episode(id="a")).active
         assert await bench.all_steps() is None
+
+
+async def test_a_client_goes_on_with_a_server_that_has_other_spaces_and_no_episodes(
+    policy, make_checkpoint, tmp_path
+):
+    async def fallback(observation, action_mask):
+        return action_mask.index(1)
+
+    address, wider = f"ipc://{tmp_path}/s", make_checkpoint(Box(0, 1, (3,)), Discrete(3))[1].policy
+    async with connect(address, fallback=fallback) as client:
+        async with serving(policy, address):
+            episode = await client.start_episode()
+            await episode.act([0, 0])
+        async with serving(wider, address):
+            with pytest.raises(ObservationError):
+                await episode.act([0, 0, 0])
+            await episode.act([0, 0, 0])
+            assert (episode.active, episode.context.step, episode.context.version) == (False, 1, 0)
+    async with connect(address, fallback=fallback, timeout=0.01) as client:
+        assert (await client.action([0, 0], action_mask=[0, 1, 0])).action == 1
 
 
 async def test_overload_is_a_typed_error_for_the_client_that_causes_it(policy, monkeypatch):
