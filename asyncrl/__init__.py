@@ -34,7 +34,7 @@ from asyncrl.models.batch import Batch, ReplayBatch
 from asyncrl.models.checkpoint import load
 from asyncrl.models.config import Model
 from asyncrl.models.samplers import Sampler
-from asyncrl.options import Limits, Logging
+from asyncrl.options import Limits, Logging, Supervision
 from asyncrl.remote.client import Client, connect
 from asyncrl.reporting.stats import ActorStats, Stats
 from asyncrl.serving.async_policy import AsyncPolicy
@@ -82,6 +82,7 @@ __all__ = [
     "SlidingWindows",
     "Spaces",
     "Stats",
+    "Supervision",
     "Trainer",
     "Trajectories",
     "UnavailableError",

@@ -51,6 +51,28 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Supervision:
+    """What a trainer does about faults. docs/faults.md describes each field."""
+
+    retries: int = 4  # in a row, of an env or a process; with 0, any fault ends the run
+    min_healthy: float = 0.5  # the share of actors that must not be set aside
+    step_deadline: float = 300.0  # seconds for a step of an async env
+    frozen_after: float = 30.0  # seconds for which a process may show no sign of life
+    snapshot_interval: float = 5.0  # seconds between the states that a new learner can start from
+
+    def __post_init__(self) -> None:
+        require_int("retries", self.retries, 0)
+        require_number("min_healthy", self.min_healthy, 0, 1)
+        for name in ("step_deadline", "frozen_after", "snapshot_interval"):
+            require_number(name, getattr(self, name), above=0)
+
+    @staticmethod
+    def backoff(earlier_failures: int) -> float:
+        """Seconds before the next try."""
+        return min(0.25 * (1 << min(earlier_failures, 10)), 30)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Logging:
     """What a trainer does periodically during a run. docs/runs.md describes each field."""
 

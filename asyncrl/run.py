@@ -131,7 +131,7 @@ class Run(Goal):
         fleet, ledger = monitor.fleet, monitor.fleet.ledger
 
         async def train(steps: int | None) -> None:
-            await fleet.learner.call(Learner.train, steps)
+            await fleet.learner.persist(Learner.train, ledger.trained_steps + (steps or math.inf))
 
         async def evaluate_beside() -> None:
             while True:

@@ -16,7 +16,7 @@ from asyncrl.envs.source import EnvSource
 from asyncrl.errors import SettingsError, require_instance, require_int, require_one_of
 from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.models.config import Model
-from asyncrl.options import Limits, Logging
+from asyncrl.options import Limits, Logging, Supervision
 
 DEFAULT_ENVS = 64
 REPLAY_ENVS = 8  # with replay the learner sets the pace, and fewer envs finish episodes sooner
@@ -45,6 +45,7 @@ class Settings:
     transport: Transport
     inference: Inference
     limits: Limits
+    supervision: Supervision
     logging: Logging
     rollout_length: int = 0
     batch_size: int = 0
@@ -57,6 +58,7 @@ class Settings:
             **describe_algorithm(self.algorithm),
             "model": {k: v for k, v in self.model.describe().items() if k != "head"},
             "limits": dict(vars(self.limits)),
+            "supervision": dict(vars(self.supervision)),
             "logging": {k: v for k, v in vars(self.logging).items() if k != "callbacks"},
         }
 
@@ -84,12 +86,14 @@ class Wishes:
     transport: Transport
     inference: Inference
     limits: Limits
+    supervision: Supervision
     logging: Logging
 
     def __post_init__(self) -> None:
         if isinstance(self.algorithm, type) or not isinstance(self.algorithm, Algorithm | None):
             raise SettingsError(f"algorithm must be like asyncrl.PPO(), not {self.algorithm!r}")
         require_instance("limits", self.limits, Limits)
+        require_instance("supervision", self.supervision, Supervision)
         require_instance("logging", self.logging, Logging)
         for name, minimum in (("envs_per_actor", 1), ("processes", 0), ("seed", 0)):
             if getattr(self, name) is not None:
@@ -153,6 +157,10 @@ class Wishes:
             transport=self.transport,
             inference=self.inference,
             limits=self.limits,
+            # When a rebuilt env comes back would depend on the clock.
+            supervision=replace(self.supervision, retries=0)
+            if self.reproducible
+            else self.supervision,
             logging=self.logging,
         )
         return settings.with_actors(actors if self.actors is None else int(self.actors))

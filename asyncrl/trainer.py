@@ -14,6 +14,7 @@ import anyio
 from asyncrl.acting.evaluation import Evaluation
 from asyncrl.algorithms.base import Algorithm
 from asyncrl.algorithms.off_policy import OffPolicy
+from asyncrl.autoscaling import autoscale
 from asyncrl.cluster.fleet import Fleet
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.probe import probe
@@ -21,12 +22,12 @@ from asyncrl.envs.source import EnvLike, EnvSource
 from asyncrl.envs.spaces import Spaces
 from asyncrl.episodes.handle import Episode, EpisodeHost, LocalEpisode
 from asyncrl.episodes.terms import Terms
-from asyncrl.errors import UsageError, require_number
+from asyncrl.errors import UsageError, require_int, require_number
 from asyncrl.files import PathLike
 from asyncrl.models.checkpoint import Place, require_own_folder
 from asyncrl.models.config import Model, as_model
 from asyncrl.monitor import Monitor
-from asyncrl.options import Limits, Logging
+from asyncrl.options import Limits, Logging, Supervision
 from asyncrl.reception import Reception
 from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import ActorStats, Stats
@@ -68,6 +69,7 @@ class Trainer(EpisodeHost):
         transport: Transport = "ipc",
         inference: Inference = "local",
         limits: Limits | None = None,
+        supervision: Supervision | None = None,
         logging: Logging | None = None,
     ) -> None:
         self._env = env
@@ -86,6 +88,7 @@ class Trainer(EpisodeHost):
             transport=transport,
             inference=inference,
             limits=Limits() if limits is None else limits,
+            supervision=Supervision() if supervision is None else supervision,
             logging=Logging() if logging is None else logging,
         )
         self._supervisor: Supervisor | None = None
@@ -164,6 +167,24 @@ class Trainer(EpisodeHost):
         if self._wishes.reproducible:
             raise UsageError("a reproducible trainer can't be scaled; set its actors at the start")
         await asyncio.shield(self._open_supervisor.start(partial(self._fleet.scale, int(actors))))
+
+    async def autoscale(self, minimum: int, maximum: int, *, interval: float = 2.0) -> None:
+        """Keep the actors as few as will feed the learner, until cancelled or the trainer closes.
+
+        It judges each count by `interval` seconds of a run, or more if steps are slow.
+        """
+        require_int("minimum", minimum)
+        require_int("maximum", maximum, minimum)
+        require_actors(maximum)
+        require_number("interval", interval, above=0)
+        width, bounds = self.settings.envs_per_actor, (int(minimum), int(maximum))
+        try:
+            await self._open_supervisor.run(
+                partial(autoscale, self.scale, self.stats, width, bounds, interval)
+            )
+        except UsageError:
+            if not self._closed:
+                raise
 
     async def configure_envs(self, **options: Any) -> None:
         """Pass these to every env's resets from now on, with those of earlier calls."""
@@ -262,8 +283,9 @@ class Trainer(EpisodeHost):
                 start.require_for(source.spaces, wishes.model)
                 start = on_env(start, source.id, is_same_run=self._resume is True)
             settings = wishes.settle(source, pool, model, start)
-            fleet = Fleet(source, pool, settings, self.metrics, start)
-            await stack.enter_async_context(fleet.open())
+            fleet = await stack.enter_async_context(
+                Fleet.open(source, pool, settings, self.metrics, start)
+            )
             monitor = await stack.enter_async_context(Monitor.open(fleet, folder))
             self._reception = await stack.enter_async_context(Reception.open(monitor, folder))
             self._opened = monitor

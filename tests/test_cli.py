@@ -198,6 +198,7 @@ def test_every_setting_has_a_key_and_a_flag():
         "algorithm": names(*ALGORITHMS.values()) - {"transform"},
         "model": names(asyncrl.Model) - {"head"},
         "limits": names(asyncrl.Limits),
+        "supervision": names(asyncrl.Supervision),
         "logging": names(asyncrl.Logging) - {"callbacks"},
     }
 

@@ -26,6 +26,7 @@ from asyncrl import (
 from tests.toys import Counter, Faulty, Slow, balances, until
 
 QUICK = PPO(batch_size=64, rollout_length=4, epochs=1)
+UNSUPERVISED = {"supervision": asyncrl.Supervision(retries=0)}
 
 
 def explode(*_):
@@ -56,7 +57,7 @@ async def test_an_env_fault_names_the_env_and_keeps_the_policy(
     fault, processes, cause, tmp_path, leftovers
 ):
     left = leftovers()
-    options = {"actors": 4, "processes": processes, "run_dir": tmp_path}
+    options = {"actors": 4, "processes": processes, "run_dir": tmp_path, **UNSUPERVISED}
     async with Trainer(lambda: Faulty(fault, at=203), QUICK, **options) as trainer:
         for _ in range(2):
             with pytest.raises(EnvError, match=f"^env Faulty{cause}") as caught:
@@ -180,7 +181,8 @@ async def test_a_dead_actor_process_is_an_error(tmp_path, leftovers):
     def make():
         return Faulty(lambda *_: os._exit(7), at=2003)
 
-    async with Trainer(make, QUICK, actors=4, processes=1, run_dir=tmp_path) as trainer:
+    options = {"actors": 4, "processes": 1, "run_dir": tmp_path, **UNSUPERVISED}
+    async with Trainer(make, QUICK, **options) as trainer:
         with pytest.raises(ProcessError, match=r"\(env Faulty\) exited with status 7"):
             await trainer.run()
         assert balances(trainer.stats())
@@ -190,7 +192,7 @@ async def test_a_dead_actor_process_is_an_error(tmp_path, leftovers):
 
 async def test_a_dead_learner_is_an_error_and_its_last_weights_are_saved(tmp_path, leftovers):
     left = leftovers()
-    async with Trainer(lambda: Slow(Counter()), QUICK, run_dir=tmp_path) as trainer:
+    async with Trainer(lambda: Slow(Counter()), QUICK, run_dir=tmp_path, **UNSUPERVISED) as trainer:
         training = asyncio.create_task(trainer.run())
         await until(lambda: trainer.stats().updates > 5)
         (learner,) = (thing for thing in left() if isinstance(thing, psutil.Process))
@@ -204,7 +206,7 @@ async def test_a_dead_learner_is_an_error_and_its_last_weights_are_saved(tmp_pat
 
 async def test_an_env_call_that_hangs_is_an_error_that_shows_where(tmp_path, leftovers):
     left = leftovers()
-    options = {"limits": Limits(unresponsive=0.5), "run_dir": tmp_path, "actors": 4}
+    options = {"limits": Limits(unresponsive=0.5), "run_dir": tmp_path, "actors": 4, **UNSUPERVISED}
 
     def hang(*_):
         time.sleep(1000)

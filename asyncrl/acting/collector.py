@@ -1,17 +1,25 @@
 """From the board to the recorder: every completed step is checked and counted here, once."""
 
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
 from asyncrl.acting.recorder import Recorder
 from asyncrl.arrays import Array, grown
 from asyncrl.envs.board import Board, Steps
+from asyncrl.errors import ObservationError
 from asyncrl.reporting.stats import RECENT_EPISODES
 
 
 class Collector:
-    def __init__(self, board: Board, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        board: Board,
+        recorder: Recorder,
+        on_unusable: Callable[[Array, ObservationError], None],
+    ) -> None:
+        self._on_unusable = on_unusable
         self.board = board
         self.recorder = recorder
         self.steps = 0
@@ -34,7 +42,7 @@ class Collector:
         self.recorder.open(rows, streams)
 
     def collect(self) -> None:
-        """Record the steps on the board. An unusable one is dropped, and raises after the rest."""
+        """Record the steps on the board. An unusable one is dropped, and ends its stream."""
         rows = self.board.outcome.nonzero()[0]
         if not len(rows):
             return
@@ -42,13 +50,14 @@ class Collector:
         self.steps += len(rows)
         try:
             steps.require_usable(self.board.layout)
-        except ValueError:
+        except ObservationError as error:
             good = steps.usable(self.board.layout)
             self.dropped_steps += int((~good).sum())
             self._record(rows[good], Steps(*(column[good] for column in steps)))
             self.recorder.close(rows[~good])
-            raise
-        self._record(rows, steps)
+            self._on_unusable(rows[~good | steps.stuck(self.board.layout)], error)
+        else:
+            self._record(rows, steps)
 
     def _record(self, rows: Array, steps: Steps) -> None:
         self.recorder.completed(

@@ -1,31 +1,24 @@
 """All the actors on one event loop, with their policy server and their link to the learner."""
 
-import asyncio
-import heapq
 import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NoReturn, Self
+from dataclasses import replace
+from typing import NoReturn, Self
 
 import anyio
-import numpy as np
 from anyio.abc import TaskGroup
 
-from asyncrl.acting.actor import Actor
 from asyncrl.acting.collector import Collector
+from asyncrl.acting.config import CrewConfig
 from asyncrl.acting.dispatcher import Dispatcher
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.acting.recorder import Recorder
-from asyncrl.acting.tally import Tally
+from asyncrl.acting.staff import Staff
 from asyncrl.envs.adapters import Options
 from asyncrl.envs.board import Board
 from asyncrl.envs.pool import Lease
-from asyncrl.envs.source import EnvSource, blame
 from asyncrl.episodes.desk import Desk
-from asyncrl.errors import ObservationError
-from asyncrl.models.config import Model
 from asyncrl.models.policy import Policy
 from asyncrl.models.samplers import Sampler
 from asyncrl.options import Limits
@@ -35,29 +28,14 @@ from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import CrewReport
 from asyncrl.serving.async_policy import LearnedPolicy
 from asyncrl.serving.runner import Runner
-from asyncrl.tasks import natively, race, task_group
+from asyncrl.tasks import race, task_group
 from asyncrl.wire.connection import Connection
 from asyncrl.wire.weights import PolicyState
 
 # Rows released per turn of the loop. On the application's loop, its own work comes first.
 GUEST_ROWS_PER_TURN = 32
 OWN_ROWS_PER_TURN = 1024
-ACTORS_PER_TURN = 4  # hired or dismissed; each builds or closes envs
-
-
-@dataclass(frozen=True)
-class CrewConfig:
-    source: EnvSource
-    model: Model
-    width: int  # envs per actor
-    seed: int  # stream i is seeded with `seed + i`
-    index: int  # among the trainer's crews; 0 is the one on the application's loop
-    crews: int
-    grace: float
-    info_keys: Sequence[str] = ()
-    lockstep: bool = False
-    central: str | None = None  # the address of the server that makes its forward passes
-    unresponsive: float = math.inf  # seconds that it may take
+MOST_FAULTS_REPORTED, LONGEST_FAULT = 100, 300
 
 
 class Crew:
@@ -80,8 +58,9 @@ class Crew:
         self._uplink = self._connection.uplink
         self._uplink.lockstep = config.lockstep
         self._metrics = Metrics()
-        self._board = Board(policy.layout, info_keys=config.info_keys, on_info=self._metrics.event)
-        self._collector = Collector(self._board, Recorder(self._uplink.put, config.lockstep))
+        board = Board(policy.layout, info_keys=config.info_keys, on_info=self._metrics.event)
+        recorder = Recorder(self._uplink.put, config.lockstep)
+        self._collector = Collector(board, recorder, lambda *bad: self._staff.reject(*bad))
         self._dispatcher: Dispatcher = Dispatcher(
             self._collector,
             self._runner,
@@ -89,19 +68,10 @@ class Crew:
             config.source.batch_shape(config.width),
             GUEST_ROWS_PER_TURN if is_guest else OWN_ROWS_PER_TURN,
         )
-        self._tally = Tally(self._collector, config.width)
-        self._target = 0
-        self._leases: Sequence[Lease] = ()  # in the order of the actors
-        self._options: dict[str, Any] = {}  # every env holds this very dict
-        self._resized = asyncio.Event()
-        self._resized.set()
+        self._staff: Staff = Staff(
+            config, group, self._collector, self._dispatcher, self._uplink.close
+        )
         self._evaluations = 0
-        self._actors: list[Actor] = []
-        self._leavers: set[Actor] = set()
-        self._free_slots: list[int] = []
-        self._hired = 0
-        self._fault: Exception | None = None
-        self._failed = asyncio.Event()
 
     @classmethod
     @asynccontextmanager
@@ -109,6 +79,8 @@ class Crew:
         async with task_group() as group:
             crew = cls(config, group)
             group.start_soon(crew._dispatch)
+            if config.source.is_async:
+                group.start_soon(crew._staff.enforce_deadline)
             yield crew
             group.cancel_scope.cancel()
 
@@ -141,33 +113,40 @@ class Crew:
             await self._connection.wait_until(lambda: self._uplink.version > held)
 
     async def wait_for_fault(self) -> NoReturn:
-        """Raise the error that stops this crew, once there is one."""
+        """Raise the error that stops this crew for good, once there is one."""
         while True:
-            await self._failed.wait()
+            await self._staff.failed.wait()
             await self.raise_fault()
 
     async def raise_fault(self) -> None:
-        if self._fault is not None:
-            raise self._fault
+        if self._staff.fatal is not None:
+            raise self._staff.fatal
+
+    async def raise_latest_fault(self) -> None:
+        """Raise what last made an actor rebuild its envs, and give all a fresh start."""
+        latest = next(reversed(self._staff.faults.values()), None)
+        self._staff.forgive_all()
+        if latest is not None:
+            raise latest
 
     async def scale(self, actors: int, leases: Sequence[Lease] | None = None) -> None:
         """Return when the new actors' envs are built, or the leavers' envs closed."""
         if leases is not None:
-            await self._resized.wait()  # a cancelled call may still be closing their last envs
-            self._leases = leases
-        self._target = actors
+            await (
+                self._staff.resized.wait()
+            )  # a cancelled call may still be closing their last envs
         self._uplink.envs = actors * self._config.width
         self._uplink.hello()
-        done = self._resized = asyncio.Event()
-        self._group.start_soon(self._resize, done)  # which goes on if this call is cancelled
+        self._staff.resize(actors, leases)  # which goes on if this call is cancelled
+        done = self._staff.resized
         await (race(done.wait, self.wait_for_fault) if actors else done.wait())
 
     async def configure(self, options: Options) -> None:
-        self._options.update(options)
+        self._staff.options.update(options)
 
     async def resume(self) -> None:
-        self._dispatcher.running = self._fault is None
-        self._tally.clock.start()
+        self._dispatcher.running = self._staff.fatal is None
+        self._staff.tally.clock.start()
         self._uplink.holding = False
         self._uplink.send_due()
         self._dispatcher.wake()
@@ -179,11 +158,9 @@ class Crew:
         """
         self._dispatcher.running = False
         with anyio.move_on_after(self._config.grace):
-            for actor in [*self._actors, *self._leavers]:
-                while not (actor.is_waiting or actor.gone.is_set() or self._fault):
-                    await anyio.sleep(0.001)
-        self._tally.clock.stop()
-        self._collect()
+            await self._staff.wait_until_idle()
+        self._staff.tally.clock.stop()
+        self._collector.collect()
         self._collector.recorder.flush()
         self._uplink.holding = True
         if deliver:
@@ -192,10 +169,18 @@ class Crew:
         return await self.report()
 
     async def report(self) -> CrewReport:
-        collector = self._collector
+        collector, staff, retries = self._collector, self._staff, self._config.supervision.retries
+        staff.forgive_the_sound()
+        set_aside = [actor.slot for actor, count in staff.failures.items() if count > retries]
+        faults = list(staff.faults.items())[-MOST_FAULTS_REPORTED:]
         return CrewReport(
-            actors=len(self._actors),
-            actor_records=self._tally.report(len(self._actors)),
+            actors=len(staff.actors),
+            actor_records=staff.tally.report(len(staff.actors), set_aside),
+            failing=len(staff.failures),
+            set_aside=len(set_aside),
+            rebuilds=staff.rebuilds,
+            last_rebuilt_for=staff.last_rebuilt_for[:LONGEST_FAULT],
+            faults=[(actor.slot, str(fault)[:LONGEST_FAULT]) for actor, fault in faults],
             steps=collector.steps,
             pending_steps=collector.recorder.steps + self._uplink.steps,
             drop_reasons={"unusable": collector.dropped_steps},
@@ -210,7 +195,7 @@ class Crew:
     async def evaluate(self, job: EvaluationJob) -> Evaluation:
         self._evaluations += 1
         try:
-            return await replace(job, options=self._options).run(self._runner.inline_seconds)
+            return await replace(job, options=self._staff.options).run(self._runner.inline_seconds)
         finally:
             self._evaluations -= 1
 
@@ -224,75 +209,8 @@ class Crew:
         for runner in (self._runner, self.policy.runner):
             runner.policy, runner.version = policy, state.version
 
-    async def _resize(self, done: asyncio.Event) -> None:
-        milestones = []
-        while len(self._actors) != self._target and not (self._fault and self._target):
-            for _ in range(min(abs(len(self._actors) - self._target), ACTORS_PER_TURN)):
-                if len(self._actors) < self._target:
-                    milestones.append(self._hire().built)
-                else:
-                    milestones.append(self._dismiss().gone)
-            await asyncio.sleep(0)
-        for milestone in milestones:
-            await milestone.wait()
-        done.set()
-
-    def _hire(self) -> Actor:
-        config = self._config
-        in_use = len(self._actors) + len(self._leavers)
-        actor = Actor(
-            heapq.heappop(self._free_slots) if self._free_slots else in_use, self._dispatcher
-        )
-        identity = self._hired * config.crews + config.index
-        first_stream = identity * config.width
-        self._tally.hire(len(self._actors), identity, actor.slot)
-        self._hired += 1
-        each = config.source.builds(config.width)
-        leases = self._leases[len(self._actors) * each : (len(self._actors) + 1) * each]
-        self._actors.append(actor)
-        rows = self._dispatcher.rows([actor.slot])
-        self._collector.open(rows, first_stream + np.arange(config.width))
-        life = partial(
-            actor.play,
-            config.source.open(self._board, range(rows[0], rows[-1] + 1), self._options, leases),
-            config.seed + first_stream,
-            self._fail,
-            partial(self._release, actor),
-        )
-        self._group.start_soon(natively, life)
-        return actor
-
-    def _dismiss(self) -> Actor:
-        actor = self._actors.pop()
-        if not actor.gone.is_set():
-            self._leavers.add(actor)
-            actor.leave(self._config.grace)
-        return actor
-
-    def _release(self, actor: Actor) -> None:
-        self._collect()
-        recorder, rows = self._collector.recorder, self._dispatcher.rows([actor.slot])
-        recorder.close(rows)
-        self._uplink.close(recorder.stream[rows].tolist())
-        self._leavers.discard(actor)
-        heapq.heappush(self._free_slots, actor.slot)
-
     async def _dispatch(self) -> None:
         try:
             await self._dispatcher.serve()
         except Exception as error:
-            self._fail(error)
-
-    def _collect(self) -> None:
-        try:
-            self._collector.collect()
-        except ObservationError as error:
-            self._fail(error)
-
-    def _fail(self, error: Exception) -> None:
-        """Stop acting for good. The first error is the one that is reported."""
-        self._dispatcher.running = False
-        if self._fault is None:
-            name = self._config.source.name
-            self._fault = blame(name, error) if isinstance(error, ObservationError) else error
-            self._failed.set()
+            self._staff.fail(error)

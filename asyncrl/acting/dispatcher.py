@@ -122,7 +122,7 @@ class Dispatcher:
             observation=observations,
             action=result.samples,
             log_prob=result.log_probs,
-            version=np.int32(result.version),
+            version=np.int64(result.version),
         )
         actions = result.actions.reshape(len(slots), *self._shape, *result.actions.shape[1:])
         for request, own in zip(requests, actions, strict=True):

@@ -50,10 +50,9 @@ class Recorder:
         """The completed steps that have not been emitted."""
         return int(((self._place - self._first) % self._ring).sum())
 
-    @property
-    def lengths(self) -> Array:
-        """The completed steps of each row's stream."""
-        lengths: Array = self._start + (self._place - self._first) % self._ring
+    def length_of(self, rows: Array) -> Array:
+        """The completed steps of these rows' streams."""
+        lengths: Array = self._start[rows] + (self._place[rows] - self._first[rows]) % self._ring
         return lengths
 
     @property

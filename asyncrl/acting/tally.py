@@ -3,7 +3,7 @@
 import numpy as np
 
 from asyncrl.acting.collector import Collector
-from asyncrl.arrays import grown
+from asyncrl.arrays import Array, grown
 from asyncrl.reporting.stats import ACTOR_RECORD
 from asyncrl.reporting.stopwatch import Stopwatch
 
@@ -14,23 +14,39 @@ class Tally:
     def __init__(self, collector: Collector, width: int) -> None:
         self._collector = collector
         self._width = width
-        self._hires = np.zeros(0, [("id", np.int64), ("slot", np.int64), ("at", np.float64)])
+        self._records = np.zeros(
+            0, ACTOR_RECORD
+        )  # as of each one's last life; `seconds` is its start
         self.clock = Stopwatch()
 
     def hire(self, position: int, identity: int, slot: int) -> None:
         """Note the actor that is now at this position among the live ones."""
-        if position >= len(self._hires):
-            self._hires = grown(self._hires, 2 * position + 1)
-        self._hires[position] = (identity, slot, self.clock.seconds)
+        if position >= len(self._records):
+            self._records = grown(self._records, 2 * position + 1)
+        self._records[position] = 0
+        record = self._records[position]
+        record["id"], record["slot"], record["envs"] = identity, slot, self._width
+        record["seconds"] = self.clock.seconds
 
-    def report(self, actors: int) -> bytes:
-        """An `ACTOR_RECORD` for each of the live actors."""
-        hires, collector = self._hires[:actors], self._collector
-        records = np.zeros(actors, ACTOR_RECORD)
-        records["id"], records["envs"] = hires["id"], self._width
-        records["seconds"] = self.clock.seconds - hires["at"]
-        rows = hires["slot"][:, None] * self._width + np.arange(self._width)
-        records["steps"] = collector.recorder.lengths[rows].sum(1)
-        records["episodes"] = collector.finished[rows].sum(1)
-        records["total_return"] = collector.total_returns[rows].sum(1)
+    def carry_over(self, position: int) -> None:
+        """Keep what a life has done, before its rows go to the next."""
+        record = self._records[position : position + 1]
+        self._add_lives(record)
+        record["restarts"] += 1
+
+    def report(self, actors: int, set_aside: list[int]) -> bytes:
+        """An `ACTOR_RECORD` for each of the live actors. `set_aside` has slots."""
+        records = self._records[:actors].copy()
+        self._add_lives(records)
+        records["seconds"] = self.clock.seconds - records["seconds"]
+        records["set_aside"] = np.isin(records["slot"], set_aside) if set_aside else 0
         return records.tobytes()
+
+    def _add_lives(self, records: Array) -> None:
+        collector, rows = (
+            self._collector,
+            records["slot"][:, None] * self._width + np.arange(self._width),
+        )
+        records["steps"] += collector.recorder.length_of(rows).sum(1)
+        records["episodes"] += collector.finished[rows].sum(1)
+        records["total_return"] += collector.total_returns[rows].sum(1)

@@ -7,7 +7,14 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from asyncrl.cli.flags import AlgorithmFlags, LimitFlags, LoggingFlags, ModelFlags, RunFlags
+from asyncrl.cli.flags import (
+    AlgorithmFlags,
+    LimitFlags,
+    LoggingFlags,
+    ModelFlags,
+    RunFlags,
+    SupervisionFlags,
+)
 from asyncrl.errors import SettingsError
 
 Config = dict[str, Any]
@@ -18,6 +25,7 @@ TABLES = {
     "algorithm": AlgorithmFlags,
     "model": ModelFlags,
     "limits": LimitFlags,
+    "supervision": SupervisionFlags,
     "logging": LoggingFlags,
 }
 # Each setting's table; "" is the top level.

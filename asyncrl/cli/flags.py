@@ -141,6 +141,20 @@ class LimitFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SupervisionFlags:
+    retries: int | None = None
+    "How often in a row an env or a process is replaced. With 0, any fault ends the run."
+    min_healthy: float | None = None
+    "The share of actors whose envs must work."
+    step_deadline: float | None = None
+    "Seconds for a step of an async env."
+    frozen_after: float | None = None
+    "Seconds for which a process may show no sign of life."
+    snapshot_interval: float | None = None
+    "Seconds between the states that a new learner can start from."
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoggingFlags:
     interval: float | None = None
     "Seconds between rows of metrics."

@@ -12,13 +12,20 @@ from cyclopts import Parameter
 from asyncrl.algorithms.catalog import ALGORITHMS, algorithm_from
 from asyncrl.cli import config as configs
 from asyncrl.cli.config import LIMITS, Config
-from asyncrl.cli.flags import AlgorithmFlags, LimitFlags, LoggingFlags, ModelFlags, RunFlags
+from asyncrl.cli.flags import (
+    AlgorithmFlags,
+    LimitFlags,
+    LoggingFlags,
+    ModelFlags,
+    RunFlags,
+    SupervisionFlags,
+)
 from asyncrl.cli.signals import run_until_interrupted
 from asyncrl.envs import ids
 from asyncrl.errors import SettingsError, require_int, require_one_of
 from asyncrl.models.checkpoint import LATEST
 from asyncrl.models.config import CUSTOM, Model
-from asyncrl.options import Limits, Logging
+from asyncrl.options import Limits, Logging, Supervision
 from asyncrl.reporting.progress import Display
 from asyncrl.run import Goal
 from asyncrl.run_folder import SETTINGS, RunFolder
@@ -41,6 +48,7 @@ def train(
     algorithm: Annotated[AlgorithmFlags, _group("Algorithm")] = AlgorithmFlags(),
     model: Annotated[ModelFlags, _group("Model")] = ModelFlags(),
     limits: Annotated[LimitFlags, _group("Limits")] = LimitFlags(),
+    supervision: Annotated[SupervisionFlags, _group("Supervision")] = SupervisionFlags(),
     logging: Annotated[LoggingFlags, _group("Logging")] = LoggingFlags(),
 ) -> None:
     """Train a policy on an env.
@@ -55,7 +63,7 @@ def train(
     config
         A TOML file of settings. Flags override it.
     """
-    flags = configs.from_flags(env, run, algorithm, model, limits, logging)
+    flags = configs.from_flags(env, run, algorithm, model, limits, supervision, logging)
     settings = configs.merged(configs.from_file(config) if config else {}, flags)
     if not isinstance(settings.get("run_dir", ""), str | Path):
         raise SettingsError(f"run_dir must be a path, not {settings['run_dir']!r}")
@@ -110,6 +118,7 @@ def _trainer(settings: Config) -> Trainer:
         algorithm_from({"algo": "ppo"} | settings) if is_chosen else None,
         model=Model(**settings["model"]) if settings["model"] else None,
         limits=Limits(**settings["limits"]),
+        supervision=Supervision(**settings["supervision"]),
         logging=Logging(**{"evaluate_every": EVALUATE_EVERY} | settings["logging"]),
         **keywords,
     )

@@ -16,6 +16,8 @@ from asyncrl.reporting.stats import History, Ledger
 from asyncrl.settings import Settings
 from asyncrl.tasks import off_loop
 
+VERSIONS = 1_000_000  # a restarted learner's begin at a multiple of this
+
 
 class Archive:
     def __init__(
@@ -34,21 +36,39 @@ class Archive:
         self._settings = settings
         self._snapshot = snapshot
         self._last: Checkpoint | None = None
+        self._marks: dict[bytes, int] = {}  # that go with it
+        self._replay_folder: Path | None = None  # where a buffer may be that does
+        self._incarnation = 0  # the learner's first version
 
     async def resume(self, start: Checkpoint) -> None:
         about, self._last = start.about, start
         self.run_id = str(about.get("run_id") or self.run_id)
-        steps, updates = (about.get(name, 0) for name in ("trained_steps", "updates"))
-        await self._learner.call(Learner.resume, start.tensors, start.version, steps, updates)
-        if start.folder is not None and (stamp := about.get("replay")):
-            await self._learner.call(Learner.load_replay, start.folder / REPLAY, str(stamp))
-        self._ledger.resume(History(**about.get("history", {})), steps)
+        await self._load(self._learner, start, start.version, {})
+        self._ledger.resume(History(**about.get("history", {})), about.get("trained_steps", 0))
+
+    async def revive(self, learner: Service[Learner]) -> None:
+        """Give a new learner the last checkpoint. Its versions begin above the old one's."""
+        assert self._last is not None
+        newest = max(self._ledger.version, self._snapshot()[1], self._incarnation)
+        self._incarnation = (newest + VERSIONS // 10) // VERSIONS * VERSIONS + VERSIONS
+        last = replace(self._last, folder=self._replay_folder)
+        await self._load(learner, last, self._incarnation, self._marks)
+
+    async def keep_up(self) -> None:
+        """Hold a checkpoint that has all that the ledger shows as trained."""
+        last = self._last
+        if last is None or (last.version, last.about.get("trained_steps")) != (
+            self._ledger.version,
+            self._ledger.trained_steps,
+        ):
+            await self.checkpoint()
 
     async def checkpoint(self) -> Checkpoint:
         """The learner's state; or if it has died, its last checkpoint with its last policy."""
         try:
-            data = await self._learner.call(Learner.checkpoint)
+            data, marks = await self._learner.call(Learner.checkpoint)
             checkpoint = await off_loop(Checkpoint.from_bytes, data, self._settings.model)
+            self._marks = dict(marks)
         except ProcessError:
             (policy, version), stats = self._snapshot(), self._ledger.stats()
             tensors = dict(self._last.tensors) if self._last else {}
@@ -70,6 +90,16 @@ class Archive:
         """Write the replay buffer, if there is one. Call this between runs."""
         stamp = self._stamp(self._ledger.trained_steps)
         await self._learner.call(Learner.save_replay, folder / REPLAY, stamp)
+        self._replay_folder = folder
+
+    async def _load(
+        self, learner: Service[Learner], saved: Checkpoint, version: int, marks: dict[bytes, int]
+    ) -> None:
+        counts = saved.about.get("trained_steps", 0), saved.about.get("updates", 0)
+        await learner.call(Learner.resume, saved.tensors, version, counts, marks)
+        if saved.folder is not None and (stamp := saved.about.get("replay")):
+            await learner.call(Learner.load_replay, saved.folder / REPLAY, str(stamp))
+            self._replay_folder = saved.folder
 
     def _stamp(self, trained_steps: int) -> str:
         """What ties a replay buffer to the checkpoints of the same moment."""

@@ -1,23 +1,25 @@
 """One learner and its crews of actors, started, steered and stopped as a whole."""
 
 import math
-import secrets
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import anyio
 import numpy as np
 
-from asyncrl.acting.crew import Crew, CrewConfig
+from asyncrl.acting.crew import Crew
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.cluster.archive import Archive
-from asyncrl.cluster.process import KEEP_ALL_MEMORY, Local, Process, Service, using_threads
+from asyncrl.cluster.blueprint import NICENESS, Blueprint
+from asyncrl.cluster.health import Health
+from asyncrl.cluster.process import Local, Process, Service
 from asyncrl.cluster.roster import PooledRoster, Roster
+from asyncrl.cluster.supervised import Supervised
 from asyncrl.envs.adapters import Options
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.registry import export_registry
@@ -26,28 +28,22 @@ from asyncrl.envs.turns import Turns
 from asyncrl.episodes.courier import Courier
 from asyncrl.episodes.desk import Desk
 from asyncrl.errors import ProcessError, UsageError
-from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.learner import Learner
 from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.models.policy import Policy
 from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import Ledger
 from asyncrl.settings import Settings
-from asyncrl.tasks import CLEANUP_SECONDS, gather, race, task_group
+from asyncrl.tasks import gather, race, task_group
 
 REPORT_SECONDS = 0.1
 MIN_EVALUATION_ENVS = 16
 MAX_FOLDER_BYTES = 64  # an ipc path can have about 100
-NICENESS = 10  # of actor processes: on a shared core, the learner and the application go first
+SNAPSHOT_SHARE = 0.02  # of the time, at most
 
 
 class Fleet:
-    """Crew 0 is on the caller's loop. With actor processes it has no actors, but still serves.
-
-    With central inference, the last crew is its server, which has no actors either.
-    """
-
-    learner: Process[Learner]
+    learner: Supervised[Learner]
     local: Crew
     archive: Archive
     desk: Desk
@@ -60,140 +56,141 @@ class Fleet:
         settings: Settings,
         metrics: Metrics,
         start: Checkpoint | None,
+        folder: str,
     ) -> None:
+        if settings.limits.serial_builds:
+            source = replace(source, turns=Turns(folder))
         self.source = source
         self.settings = settings
-        self.ledger = Ledger(settings.processes + 1 + (settings.inference == "central"), metrics)
-        self._start_from = start
-        self._crews: list[Service[Crew]] = []
-        self._staffed: list[Service[Crew]] = []  # those that may have actors
-        basics = (self._staffed, settings.limits.unresponsive, self._note_crew)
-        each = source.builds(settings.envs_per_actor)
-        self._roster = Roster(*basics) if pool is None else PooledRoster(*basics, pool, each)
         resumed_at = start.about.get("trained_steps", 0) if start else 0
         # A resumed run must not replay the episodes that it began with.
         self._seeds = np.random.default_rng([settings.seed, resumed_at])
+        self._blueprint = Blueprint(source, settings, folder, self._seeds)
+        self.ledger = Ledger(self._blueprint.crews, metrics)
+        self._crews: list[Local[Crew] | Supervised[Crew]] = []
+        self._staffed: list[Service[Crew]] = []  # those that may have actors
+        self._lives = [0] * self._blueprint.crews
+        basics = (self._staffed, settings.limits.unresponsive, self._note_crew)
+        each = source.builds(settings.envs_per_actor)
+        self._roster = Roster(*basics) if pool is None else PooledRoster(*basics, pool, each)
+        self._health = Health(self._crews, settings.supervision)
+        self._registry = export_registry() if settings.processes else []
+        self._options: dict[str, Any] = {}
+        self._address = ""  # the learner's
+        self._is_acting = False
 
+    @classmethod
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[Self]:
-        settings, limits = self.settings, self.settings.limits
+    async def open(
+        cls,
+        source: EnvSource,
+        pool: Pool | None,
+        settings: Settings,
+        metrics: Metrics,
+        start: Checkpoint | None,
+    ) -> AsyncIterator[Self]:
         async with AsyncExitStack() as stack:
-            stack.callback(self._roster.close)
             folder = _private_folder()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            if limits.serial_builds:
-                self.source = replace(self.source, turns=Turns(folder))
-            self.learner = await stack.enter_async_context(
-                Process.launch("the learner process", folder, patience=0, variables=KEEP_ALL_MEMORY)
-            )
-            self.learner.place(0, limits.pinned_cpus)
-            crew = CrewConfig(
-                source=self.source,
-                model=settings.model,
-                width=settings.envs_per_actor,
-                seed=int(self._seeds.integers(1, 1 << 30)),
-                index=0,
-                crews=settings.processes + 1,
-                grace=limits.grace,
-                info_keys=settings.logging.info_keys,
-                lockstep=settings.reproducible,
-                unresponsive=limits.unresponsive,
-            )
-            self.local = await stack.enter_async_context(Crew.open(crew))
-            self._crews.append(Local(self.local))
-            self.desk = Desk(self.local.policy, limits, self._why_not_record())
-            stack.callback(self.desk.close)
-            self.courier = Courier(self.desk)
-            self.ledger.report_episodes = self.courier.report
-            openings = await self._launch_crews(stack, crew, folder)
-            group = await stack.enter_async_context(task_group())
-            stack.callback(group.cancel_scope.cancel)
-            address, token = await self._start(openings, folder)
-            group.start_soon(self._carry_episodes, address, token + b"-episodes")
-            yield self
+            fleet = cls(source, pool, settings, metrics, start, folder)
+            await fleet._launch(stack)
+            await fleet._start(start)
+            async with task_group() as group:
+                group.start_soon(fleet._carry_episodes)
+                yield fleet
+                group.cancel_scope.cancel()
 
-    async def _launch_crews(
-        self, stack: AsyncExitStack, local: CrewConfig, folder: str
-    ) -> list[Callable[[], Awaitable[None]]]:
-        """Start their processes, and return the calls that open them."""
-        settings, limits = self.settings, self.settings.limits
-        openings: list[Callable[[], Awaitable[None]]] = []
-        registry = export_registry() if settings.processes else []
+    async def _launch(self, stack: AsyncExitStack) -> None:
+        blueprint, rules = self._blueprint, self.settings.supervision
+        stack.callback(self._roster.close)
+        self.learner = await stack.enter_async_context(
+            Supervised.open(blueprint.launch_learner, rules)
+        )
+        self.local = await stack.enter_async_context(Crew.open(blueprint.crew(0)))
+        self._crews.append(Local(self.local))
+        self.desk = Desk(self.local.policy, self.settings.limits, self._why_not_record())
+        stack.callback(self.desk.close)
+        self.courier = Courier(self.desk)
+        self.ledger.report_episodes = self.courier.report
+        for index in range(1, blueprint.crews):
+            opening = Supervised.open(partial(blueprint.launch_crew, index), rules)
+            self._crews.append(await stack.enter_async_context(opening))
+        self._staffed += self._crews[: self.settings.processes + 1]
 
-        async def launch(name: str, config: CrewConfig, niceness: int, threads: int = 1) -> None:
-            process: Process[Crew] = await stack.enter_async_context(
-                Process.launch(
-                    name, folder, CLEANUP_SECONDS + 1, limits.unresponsive, using_threads(threads)
-                )
+    async def _start(self, start: Checkpoint | None) -> None:
+        children = {i: crew for i, crew in enumerate(self._crews) if isinstance(crew, Supervised)}
+
+        async def build_envs() -> None:  # while the learner imports torch
+            await gather(partial(self._open_crew, i, c.process) for i, c in children.items())
+            await self.scale(self.settings.actors)
+
+        config = self._blueprint.learner
+        await gather([partial(self.learner.process.open, Learner.open, config, []), build_envs])
+        self.archive = Archive(self.learner, self.ledger, self.source, self.settings, self.snapshot)
+        if start is not None:
+            await self.archive.resume(start)
+            await self.note_learner()
+        self._address, device = await self.learner.call(Learner.start)
+        self.settings = replace(self.settings, device=device)
+        await gather(partial(self._connect, index, crew) for index, crew in enumerate(self._crews))
+
+        await self._take_snapshot()
+        self.learner.supervise(self.ledger.write_off_learner, self._revive_learner)
+        for index, crew in children.items():
+            crew.supervise(
+                partial(self.ledger.write_off_crew, index), partial(self._revive_crew, index)
             )
-            process.place(niceness, limits.pinned_cpus)
-            config = replace(config, index=len(self._crews))
-            openings.append(partial(process.open, Crew.open, config, registry))
-            self._crews.append(process)
 
-        acting = local
-        if settings.inference == "central":  # unpickling the user's module would import torch
-            model = replace(local.model, encoder="auto")
-            acting = replace(local, model=model, central=_central_address(folder))
-        for index in range(1, settings.processes + 1):
-            await launch(f"actor process {index} (env {self.source.name})", acting, NICENESS)
-        self._staffed += self._crews
-        if settings.inference == "central":
-            await launch("the inference process", local, 0, max(limits.cores // 2, 1))
-        return openings
+    async def _open_crew(self, index: int, process: Process[Crew]) -> None:
+        await process.open(
+            Crew.open, self._blueprint.crew(index, self._lives[index]), self._registry
+        )
+
+    async def _connect(self, index: int, crew: Service[Crew]) -> None:
+        if (address := self._blueprint.server_address(index)) is not None:
+            await crew.call(Crew.listen, address, self.settings.device)
+        identity = self._blueprint.identity(index, self._lives[index])
+        await crew.call(Crew.connect, self._address, identity)
+
+    async def _revive_crew(self, index: int, process: Process[Crew]) -> None:
+        dead = self._blueprint.identity(index, self._lives[index])
+        self._lives[index] += 1
+        self.ledger.note_restart()
+        await self.learner.call(Learner.dismiss, dead)
+        await self._open_crew(index, process)
+        await process.call(Crew.configure, self._options)
+        await process.call(Crew.scale, *self._roster.orders.get(index, (0, None)))
+        await race(partial(self._connect, index, process), self.learner.wait_for_failure)
+        self.ledger.note_crew(index, await process.call(Crew.report))
+        if self._is_acting:
+            await process.call(Crew.resume)
+
+    async def _revive_learner(self, process: Process[Learner]) -> None:
+        self.ledger.note_restart()
+        await process.open(
+            Learner.open, replace(self._blueprint.learner, address=self._address), []
+        )
+        await self.archive.revive(process)
+        await process.call(Learner.start)
+        self.ledger.note_learner(await process.call(Learner.report))
+        if self.courier.is_used:
+            process.place(NICENESS // 2, None)
+
+    async def _take_snapshot(self) -> None:
+        if self.settings.supervision.retries:
+            await self.archive.keep_up()
 
     def _why_not_record(self) -> str | None:
         if self.settings.reproducible:
             return "this trainer is reproducible"
-        return (
-            "this trainer has a central critic"
-            if self.source.spaces.state_space is not None
-            else None
-        )
+        has_central_critic = self.source.spaces.state_space is not None
+        return "this trainer has a central critic" if has_central_critic else None
 
-    async def _carry_episodes(self, address: str, identity: bytes) -> None:
+    async def _carry_episodes(self) -> None:
         await self.courier.wait_until_used()
-        self.learner.place(NICENESS // 2, None)  # now the application has requests to answer
+        self.learner.process.place(NICENESS // 2, None)  # the application has requests to answer
         self.local.keep_fresh()
-        await self.courier.serve(address, identity)
-
-    async def _start(
-        self, openings: list[Callable[[], Awaitable[None]]], folder: str
-    ) -> tuple[str, bytes]:
-        """Returns the learner's address, and the token that it hears."""
-        settings, token = self.settings, secrets.token_hex(16).encode()
-        config = LearnerConfig(
-            spaces=self.source.spaces,
-            algorithm=settings.algorithm,
-            model=settings.model,
-            device=settings.device,
-            seed=int(self._seeds.integers(1 << 62)),
-            cores=settings.limits.cores,
-            address="tcp://127.0.0.1:*" if settings.transport == "tcp" else f"ipc://{folder}/data",
-            token=token,
-            reward_limit=self.source.reward_limit,
-            lockstep=settings.reproducible,
-            batch_wait=settings.limits.batch_wait,
-        )
-
-        async def build_envs() -> None:  # while the learner imports torch
-            await gather(openings)
-            await self.scale(settings.actors)
-
-        await gather([partial(self.learner.open, Learner.open, config, []), build_envs])
-        self.archive = Archive(self.learner, self.ledger, self.source, settings, self.snapshot)
-        if self._start_from is not None:
-            await self.archive.resume(self._start_from)
-            await self.note_learner()
-        address, device = await self.learner.call(Learner.describe)
-        self.settings = replace(self.settings, device=device)
-        if settings.inference == "central":
-            await self._crews[-1].call(Crew.listen, _central_address(folder), device)
-        await gather(
-            partial(crew.call, Crew.connect, address, b"%b-%d" % (token, index))
-            for index, crew in enumerate(self._crews)
-        )
-        return address, token
+        await self.courier.serve(self._address, self._blueprint.identity("episodes"))
 
     async def scale(self, actors: int) -> None:
         if actors:
@@ -202,6 +199,7 @@ class Fleet:
             await self._roster.scale(actors)
         finally:
             self.settings = self.settings.with_actors(self._roster.actors)
+        await self._check_health()
 
     async def configure(self, options: Options) -> None:
         self.source.require_envs("configure_envs")
@@ -212,6 +210,7 @@ class Fleet:
             )
         for crew in reversed(self._crews):  # options that can't travel then change nothing
             await crew.call(Crew.configure, options)
+        self._options.update(options)
 
     async def wait_until_trained(self, steps: float) -> None:
         while self.ledger.trained_steps < steps:
@@ -225,10 +224,21 @@ class Fleet:
                 await anyio.sleep(REPORT_SECONDS)
                 await note()
 
+        async def keep_snapshots() -> NoReturn:
+            took = 0.0
+            while True:
+                interval = self.settings.supervision.snapshot_interval
+                await anyio.sleep(max(interval, min(took / SNAPSHOT_SHARE, 12 * interval)))
+                started = anyio.current_time()
+                await self._take_snapshot()
+                took = anyio.current_time() - started
+
+        self._is_acting = True
         self.courier.resume()
-        calls: list[Callable[[], Awaitable[object]]] = [partial(follow, self.note_learner)]
+        calls: list[Callable[[], Awaitable[object]]] = [keep_snapshots]
+        calls += [partial(follow, self.note_learner), partial(follow, self._check_health)]
         for index, crew in enumerate(self._crews):
-            calls.append(partial(crew.call, Crew.wait_for_fault))
+            calls.append(partial(crew.persist, Crew.wait_for_fault))
             calls.append(partial(crew.call, Crew.resume))
             calls.append(partial(follow, partial(self._note_crew, index)))
         await gather(calls)
@@ -240,12 +250,12 @@ class Fleet:
         With `restore`, the learner goes back to that checkpoint.
         """
         failures: list[ProcessError] = []
+        self._is_acting = False
 
         async def pause_crew(index: int, deliver: bool) -> None:
             try:
                 self.ledger.note_crew(index, await self._crews[index].call(Crew.pause, deliver))
             except ProcessError as error:
-                self.ledger.write_off_crew(index)
                 failures.append(error)
 
         async def pause_in_order() -> None:
@@ -255,12 +265,12 @@ class Fleet:
             await gather(partial(pause_crew, index, True) for index in range(len(self._crews)))
             await self.courier.pause(deliver=True)
             await self.note_learner()
+            await self._take_snapshot()
             await self.local.wait_for_version(self.ledger.version)
 
         try:
-            await race(pause_in_order, self.learner.wait_for_death)
+            await race(pause_in_order, self.learner.wait_for_failure)
         except ProcessError as error:
-            self.ledger.write_off_learner()
             await self.courier.pause(deliver=False)
             failures.append(error)
             await gather(partial(pause_crew, index, False) for index in range(len(self._crews)))
@@ -268,10 +278,11 @@ class Fleet:
             raise failures[0]
         for crew in self._crews:  # a last step may have failed after the run had met its limit
             await crew.call(Crew.raise_fault)
+        await self._check_health()
 
     def kill(self, cause: str) -> None:
         for service in (self.learner, *self._crews):
-            if isinstance(service, Process):
+            if isinstance(service, Supervised):
                 service.kill(cause)
 
     def snapshot(self) -> tuple[Policy, int]:
@@ -309,15 +320,14 @@ class Fleet:
         async with self._roster.lending(pool, min(job.envs, episodes), crew) as leases:
             return await crew.call(Crew.evaluate, replace(job, leases=leases))
 
+    async def _check_health(self) -> None:
+        await self._health.check(self.ledger.crews)
+
     async def _note_crew(self, index: int) -> None:
         self.ledger.note_crew(index, await self._crews[index].call(Crew.report))
 
     async def note_learner(self) -> None:
         self.ledger.note_learner(await self.learner.call(Learner.report))
-
-
-def _central_address(folder: str) -> str:
-    return f"ipc://{folder}/policy"
 
 
 def _private_folder() -> str:

@@ -15,8 +15,10 @@ from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, TypeVarTuple
 
 import anyio
 import cloudpickle
+import psutil
 
 from asyncrl.cluster.calls import LAST_WORDS, framed, read_frame, unpack_reply
+from asyncrl.cluster.watchdog import PULSE_SECONDS, pulse_file
 from asyncrl.errors import ProcessError, SettingsError
 from asyncrl.tasks import task_group
 
@@ -42,12 +44,23 @@ class Local(Generic[S]):
     async def call(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
         return await method(self.service, *arguments)
 
+    persist = call
+
 
 class Process(Generic[S]):
     """A fresh interpreter: forking after torch has run can hang, and spawning reruns the script."""
 
-    def __init__(self, name: str, child: subprocess.Popen[bytes], pipe: asyncio.StreamWriter):
+    def __init__(
+        self,
+        name: str,
+        child: subprocess.Popen[bytes],
+        pipe: asyncio.StreamWriter,
+        folder: str,
+        env_call_limit: float,
+    ) -> None:
         self.name = name
+        self._pulse = pulse_file(folder, child.pid)
+        self._env_call_limit = env_call_limit
         self._child = child
         self._pipe = pipe
         self._numbers = itertools.count()
@@ -73,7 +86,7 @@ class Process(Generic[S]):
             try:
                 reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
                 try:
-                    process = cls(name, child, writer)
+                    process = cls(name, child, writer, folder, env_call_limit)
                     async with task_group() as group:
                         group.start_soon(process._listen, reader)
                         yield process
@@ -112,6 +125,29 @@ class Process(Generic[S]):
         """Call a method of the child's service. Cancelling this cancels it there."""
         result: R = await self._request((method, arguments))
         return result
+
+    @property
+    def is_dead(self) -> bool:
+        return self._dead.is_set()
+
+    async def kill_if_frozen(self, seconds: float) -> NoReturn:
+        """It is frozen if it has no pulse and uses no CPU; or uses too much between two pulses.
+
+        One that is only short of CPU is neither. Time is counted, not clocked, because this loop
+        may be held up too.
+        """
+        self._pulse.touch()
+        pulse, used, used_at_pulse, still = 0, 0.0, 0.0, 0.0
+        with suppress(psutil.NoSuchProcess, FileNotFoundError):
+            child = psutil.Process(self._child.pid)
+            while still < seconds and used - used_at_pulse < max(self._env_call_limit, seconds):
+                await anyio.sleep(2 * PULSE_SECONDS)
+                before = pulse, used
+                pulse, used = self._pulse.stat().st_mtime_ns, sum(child.cpu_times()[:2])
+                still = still + 2 * PULSE_SECONDS if (pulse, used) == before else 0.0
+                used_at_pulse = used_at_pulse if pulse == before[0] else used
+            self.kill("was killed: it was frozen, or one call had held Python's lock for too long")
+        await self.wait_for_death()
 
     async def wait_for_death(self) -> NoReturn:
         await self._dead.wait()

@@ -1,7 +1,7 @@
 """Which crew has how many actors, and with a pool, which resources."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -23,11 +23,12 @@ class Roster:
 
     def __init__(
         self,
-        crews: list[Service[Crew]],
+        crews: Sequence[Service[Crew]],
         patience: float,
         on_change: Callable[[int], Awaitable[None]],
     ) -> None:
         self.actors = 0
+        self.orders: dict[int, tuple[int, list[Lease] | None]] = {}  # the latest, by crew
         self._crews = crews
         self._patience = patience
         self._on_change = on_change
@@ -74,6 +75,7 @@ class Roster:
         await gather(partial(self._fill, index, share) for index, share in shares.items())
 
     async def _fill(self, index: int, actors: int, leases: list[Lease] | None = None) -> None:
+        self.orders[index] = actors, leases
         await self._crews[index].call(Crew.scale, actors, leases)
         await self._on_change(index)
 
@@ -85,7 +87,7 @@ class PooledRoster(Roster):
 
     def __init__(
         self,
-        crews: list[Service[Crew]],
+        crews: Sequence[Service[Crew]],
         patience: float,
         on_change: Callable[[int], Awaitable[None]],
         pool: Pool,

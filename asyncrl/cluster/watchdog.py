@@ -8,8 +8,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 
+PULSE_SECONDS = 0.1
 ORPHAN_SECONDS = 2.0  # to close its envs, once the parent has died
 _CALLERS_OF_ENVS = {
     "asyncrl.acting.actor",
@@ -33,12 +36,14 @@ class Watchdog(threading.Thread):
     def run(self) -> None:
         call, seconds = None, 0.0  # counted, not clocked: a suspended process isn't a hung env
         while os.getppid() == self._parent:
-            time.sleep(0.1)
+            time.sleep(PULSE_SECONDS)
+            with suppress(OSError):
+                os.utime(pulse_file(self._folder, os.getpid()))
             innermost = sys._current_frames().get(threading.main_thread().ident or 0)
             if innermost is None:  # the interpreter is shutting down
                 continue
             previous, call = call, _env_call(innermost)
-            seconds = seconds + 0.1 if call is not None and call is previous else 0.0
+            seconds = seconds + PULSE_SECONDS if call is not None and call is previous else 0.0
             if call is not None and seconds > self._limit:
                 stack = "".join(traceback.format_stack(innermost, limit=5))
                 self._last_words(
@@ -51,6 +56,11 @@ class Watchdog(threading.Thread):
             self.served.wait(ORPHAN_SECONDS)
             shutil.rmtree(self._folder, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
+
+
+def pulse_file(folder: str, pid: int) -> Path:
+    """Its time shows the parent that a process is not frozen."""
+    return Path(folder, f"{pid}.pulse")
 
 
 def _env_call(innermost: FrameType) -> FrameType | None:

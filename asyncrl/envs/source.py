@@ -24,6 +24,8 @@ from asyncrl.tasks import CLEANUP_SECONDS, finish_undisturbed
 
 EnvLike = str | Callable[[], Any] | Pool
 
+LEFT_OPEN = "The env failed to close."  # a note on an error
+
 _in_use: set[int] = set()  # the ids of this process's open envs
 
 
@@ -130,10 +132,17 @@ def built_name(env: Any) -> str:
 def blame(name: str, error: Exception) -> EnvError:
     """An `EnvError` that names the env. If the env itself raised, that is the cause."""
     if isinstance(error, AsyncRLError):
-        return EnvError(f"env {name}: {error}")
-    blamed = EnvError(f"env {name} raised {type(error).__name__}: {error}")
-    blamed.__cause__ = error
+        blamed = EnvError(f"env {name}: {error}")
+    else:
+        blamed = EnvError(f"env {name} raised {type(error).__name__}: {error}")
+        blamed.__cause__ = error
+    if is_left_open(error):
+        blamed.add_note(LEFT_OPEN)
     return blamed
+
+
+def is_left_open(error: Exception) -> bool:
+    return LEFT_OPEN in getattr(error, "__notes__", ())
 
 
 @contextmanager
@@ -179,6 +188,7 @@ async def _close(
         async with asyncio.timeout(CLEANUP_SECONDS):
             await resolved(env.close())
     except Exception as error:
+        (earlier if isinstance(earlier, Exception) else error).add_note(LEFT_OPEN)
         if earlier is None:
             raise
         if isinstance(earlier, Exception):

@@ -97,7 +97,7 @@ def _segments(runs: Sequence[tuple[int, list[Step]]], actions: Actions) -> Segme
         observation=np.array([step.row for step in steps]),
         action=np.array([step.sample for step in steps], actions.sample_dtype),
         log_prob=np.array([step.log_prob for step in steps], np.float32),
-        version=np.array([step.version for step in steps], np.int32),
+        version=np.array([step.version for step in steps], np.int64),
         reward=np.array([step.reward for step in steps], np.float64),
         terminated=np.array([step.terminated for step in steps]),
         stream=np.array([stream for stream, _ in runs]),

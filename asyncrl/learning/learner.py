@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 import anyio
+import numpy as np
 
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.arrays import Array
@@ -48,9 +49,9 @@ class Learner:
             raise SettingsError("a replay buffer holds each step once, so windows can't overlap")
         self._intake = Intake() if view is None else WindowedIntake(view)
         self._hub = Hub(socket.send, self._intake.put, self._intake.close)
-        self._changed = asyncio.Event()
+        self._started, self._changed = asyncio.Event(), asyncio.Event()
         self._limit = 0.0  # it updates while it has trained on fewer steps
-        self._version = -1
+        self._version, self._first_version = -1, 0
         self._unpublished = 0  # batches
         self._policy_lag = self._update_seconds = 0.0
         self._publish()
@@ -64,17 +65,18 @@ class Learner:
             gc.freeze()
             gc.enable()
             async with task_group() as group:
-                group.start_soon(socket.read, learner._exchange)
+                group.start_soon(learner._listen)
                 yield learner
                 group.cancel_scope.cancel()
 
-    async def describe(self) -> tuple[str, str]:
-        """The address that it is bound to, and its device."""
+    async def start(self) -> tuple[str, str]:
+        """Begin to hear actors. Returns the address that it is bound to, and its device."""
+        self._started.set()
         return self._socket.address, str(self._trainee.device)
 
-    async def train(self, steps: int | None) -> None:
-        """Update until `steps` more are trained on, or until `stop` or cancellation."""
-        self._limit = self._trainee.trained_steps + (steps or math.inf)
+    async def train(self, total: float) -> None:
+        """Update until this many steps are trained on in all, or until `stop` or cancellation."""
+        self._limit = total
         deadline = math.inf
         while self._trainee.trained_steps < self._limit:
             ready = self._intake.ready
@@ -110,10 +112,15 @@ class Learner:
             metrics=self._trainee.metrics,
         )
 
-    async def checkpoint(self) -> bytes:
+    async def checkpoint(self) -> tuple[bytes, list[tuple[bytes, int]]]:
+        """Its state, and the marks up to which it has taken in each peer's steps."""
         config, tensors = self._config, self._trainee.tensors
         about = {"trained_steps": self._trainee.trained_steps, "updates": self._trainee.updates}
-        return Checkpoint(config.spaces, config.model, tensors, self._version, about).to_bytes()
+        data = Checkpoint(config.spaces, config.model, tensors, self._version, about).to_bytes()
+        return data, list(self._hub.marks.items())
+
+    async def dismiss(self, identity: bytes) -> None:
+        self._hub.dismiss(identity)
 
     async def restore(self, tensors: Mapping[str, Array]) -> None:
         """Go back to earlier weights. They get a new version: versions never go back."""
@@ -122,12 +129,18 @@ class Learner:
         self._exchange()
 
     async def resume(
-        self, tensors: Mapping[str, Array], version: int, trained_steps: int, updates: int
+        self,
+        tensors: Mapping[str, Array],
+        version: int,
+        counts: tuple[int, int],
+        marks: Mapping[bytes, int],
     ) -> None:
-        """Go on from a checkpoint. Call this before any actor connects."""
-        self._version = version - 1
-        self._trainee.trained_steps, self._trainee.updates = trained_steps, updates
-        await self.restore(tensors)
+        """Go on from a checkpoint, with its trained steps and updates. Call this before `start`."""
+        self._version, self._first_version = version - 1, version
+        self._trainee.trained_steps, self._trainee.updates = counts
+        self._hub.inherit(marks)
+        self._trainee.load(tensors)
+        self._publish()
 
     async def save_replay(self, path: Path, stamp: str) -> None:
         if self._trainee.replay is not None:
@@ -136,6 +149,10 @@ class Learner:
     async def load_replay(self, path: Path, stamp: str) -> None:
         if self._trainee.replay is not None:
             read_replay(self._trainee.replay, path, stamp)
+
+    async def _listen(self) -> None:
+        await self._started.wait()
+        await self._socket.read(self._exchange)
 
     def _exchange(self) -> None:
         self._socket.drain(self._receive)
@@ -153,7 +170,9 @@ class Learner:
         started = time.perf_counter()
         segments, new = self._intake.take(steps)
         self._trainee.update(segments, new)
-        self._policy_lag = self._version - float(segments.version.mean())
+        self._policy_lag = self._version - float(
+            np.maximum(segments.version, self._first_version).mean()
+        )
         self._unpublished += 1
         is_due = self._unpublished >= self._plan.publish_every or steps < self._plan.batch_size
         if is_due or self._config.lockstep:

@@ -45,6 +45,7 @@ class Display:
                 episodes=stats.episodes,
                 steps_per_second=round(stats.steps_per_second),
                 policy_lag=round(stats.policy_lag, 1),
+                restarts=stats.restarts,
             )
 
 

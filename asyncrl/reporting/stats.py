@@ -14,7 +14,10 @@ from asyncrl.reporting.stopwatch import Stopwatch
 RECENT_EPISODES = 100
 RATE_SECONDS = 2.0  # the window of `steps_per_second`
 ACTOR_RECORD = np.dtype(
-    [(name, np.int64) for name in ("id", "envs", "steps", "episodes")]
+    [
+        (name, np.int64)
+        for name in ("id", "slot", "envs", "steps", "episodes", "restarts", "set_aside")
+    ]
     + [(name, np.float64) for name in ("total_return", "seconds")]
 )
 
@@ -23,6 +26,11 @@ ACTOR_RECORD = np.dtype(
 class CrewReport:
     actors: int = 0
     actor_records: bytes = b""  # an ACTOR_RECORD each
+    failing: int = 0  # actors whose envs have not worked since they failed
+    set_aside: int = 0
+    rebuilds: int = 0
+    last_rebuilt_for: str = ""
+    faults: Sequence[tuple[int, str]] = ()  # of some of those, by slot
     steps: int = 0
     pending_steps: int = 0
     drop_reasons: dict[str, int] = field(default_factory=dict)
@@ -93,6 +101,9 @@ class ActorStats:
     mean_return: float | None
     seconds: float
     steps_per_second: float
+    restarts: int
+    set_aside: bool
+    error: str | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +113,7 @@ class History:
     steps: int = 0
     drop_reasons: Mapping[str, int] = field(default_factory=dict)
     episodes: int = 0
+    restarts: int = 0
     recent_returns: Sequence[float] = ()
     evaluation_return: float | None = None
     seconds: float = 0.0
@@ -147,6 +159,7 @@ class Ledger:
             steps=stats.steps,
             drop_reasons=stats.drop_reasons,
             episodes=stats.episodes,
+            restarts=stats.restarts,
             recent_returns=list(self._returns),
             evaluation_return=self.evaluation_return,
             seconds=stats.seconds,
@@ -181,23 +194,39 @@ class Ledger:
         self._crews[index] = report
 
     def note_learner(self, report: LearnerReport) -> None:
-        if report.trained_steps > self._learner.trained_steps and self._clock.is_running:
+        if report.trained_steps < self._learner.trained_steps:  # a new learner has gone back
+            self._progress = deque(
+                [(self._clock.seconds, report.trained_steps)], self._progress.maxlen
+            )
+        elif report.trained_steps > self._learner.trained_steps and self._clock.is_running:
             now, progress = self._clock.seconds, self._progress
             progress.append((now, report.trained_steps))
             while len(progress) > 2 and progress[1][0] < now - RATE_SECONDS:
                 progress.popleft()
         self._learner = report
 
+    @property
+    def crews(self) -> Sequence[CrewReport]:
+        return self._crews[:-1]
+
     def write_off_crew(self, index: int) -> None:
-        """Count what a dead actor process last held as lost."""
-        self._crashed = True
-        self._crews[index] = replace(
-            self._crews[index], actors=0, actor_records=b"", pending_steps=0
+        """Keep a dead actor process's counts, with what it last held as lost."""
+        past, last = self._past, self._crews[index]
+        self._crashed, self._crews[index] = True, CrewReport()
+        self._past = replace(
+            past,
+            steps=past.steps + last.steps,
+            drop_reasons=Counter(past.drop_reasons) + Counter(last.drop_reasons),
+            episodes=past.episodes + last.episodes,
+            restarts=past.restarts + last.rebuilds,
         )
 
     def write_off_learner(self) -> None:
         self._crashed = True
         self._learner = replace(self._learner, pending_steps=0)
+
+    def note_restart(self) -> None:
+        self._past = replace(self._past, restarts=self._past.restarts + 1)
 
     def stats(self) -> Stats:
         self.note_crew(-1, self.report_episodes())
@@ -229,7 +258,7 @@ class Ledger:
             evaluation_return=self.evaluation_return,
             steps_per_second=(learner.trained_steps - trained_then) / max(seconds - since, 1e-9),
             actors=sum(crew.actors for crew in crews),
-            restarts=0,
+            restarts=self._past.restarts + sum(crew.rebuilds for crew in crews),
             policy_version=learner.version,
             policy_lag=learner.policy_lag,
             solved=self.solved,
@@ -245,11 +274,21 @@ class Ledger:
     def actor_stats(self) -> list[ActorStats]:
         everyone = []
         for process, crew in enumerate(self._crews):
+            faults = dict(crew.faults)
             for record in np.frombuffer(crew.actor_records, ACTOR_RECORD).tolist():
-                identity, envs, steps, episodes, total_return, seconds = record
-                mean_return = total_return / episodes if episodes else None
-                rate = steps / seconds if seconds else 0.0
-                everyone.append(
-                    ActorStats(identity, process, envs, steps, episodes, mean_return, seconds, rate)
+                identity, slot, envs, steps, episodes, restarts, aside, total, seconds = record
+                own = ActorStats(
+                    id=identity,
+                    process=process,
+                    envs=envs,
+                    steps=steps,
+                    episodes=episodes,
+                    mean_return=total / episodes if episodes else None,
+                    seconds=seconds,
+                    steps_per_second=steps / seconds if seconds else 0.0,
+                    restarts=restarts,
+                    set_aside=bool(aside),
+                    error=faults.get(slot),
                 )
+                everyone.append(own)
         return everyone

@@ -1,7 +1,7 @@
 """The learner's end of the protocol, as a state machine with no I/O. See docs/protocol.md."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from asyncrl.arrays import Array
@@ -35,6 +35,8 @@ class Hub:
         self._on_segments = on_segments
         self._on_closed = on_closed
         self._peers: dict[bytes, _Peer] = {}
+        self._marks: dict[bytes, int] = {}  # of peers that were an earlier learner's
+        self._dismissed: set[bytes] = set()
         self._version = -1
         self._chunks: list[Message] = []
 
@@ -47,16 +49,35 @@ class Hub:
         """Whether an application sets the pace of some steps."""
         return any(peer.has_episodes for peer in self._peers.values())
 
+    @property
+    def marks(self) -> dict[bytes, int]:
+        """The last sequence number that was taken from each peer."""
+        return self._marks | {identity: peer.received for identity, peer in self._peers.items()}
+
+    def inherit(self, marks: Mapping[bytes, int]) -> None:
+        """Take nothing again that an earlier learner had. Call this before any message."""
+        self._marks = dict(marks)
+
+    def dismiss(self, identity: bytes) -> None:
+        """Forget a peer that has died, and what it may have sent last."""
+        self._peers.pop(identity, None)
+        self._dismissed.add(identity)
+
     def publish(self, state: PolicyState) -> None:
         """Snapshot the weights that the next `answer` serves."""
         self._version, self._chunks = state.version, to_chunks(state)
 
     def receive(self, sender: bytes, message: Message) -> None:
-        peer = self._peers.setdefault(sender, _Peer())
+        if sender in self._dismissed:
+            return
+        if (peer := self._peers.get(sender)) is None:
+            peer = self._peers[sender] = _Peer(received=self._marks.pop(sender, 0))
         if message.kind in ("hello", "pull"):
             peer.version, peer.pull = message["version"], message["pull"]
         if message.kind == "hello":
             peer.envs, peer.has_episodes = message["envs"], bool(message.fields.get("episodes"))
+            # What an earlier learner acknowledged is gone, whether or not this one has it.
+            peer.received = max(peer.received, message["acknowledged"])
             peer.resend = message["sent"] > peer.received
             peer.granted = None
         elif message.kind in ("segments", "closed") and message["sequence"] == peer.received + 1:

@@ -78,6 +78,7 @@ class Uplink:
         fields = {
             "envs": self.envs,
             "sent": self._sequence,
+            "acknowledged": self._sequence - len(self._unacknowledged),
             "version": self.version,
             "pull": self._pull,
             "episodes": self.has_episodes,

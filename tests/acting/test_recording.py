@@ -10,7 +10,8 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from asyncrl import EnvError, threaded
-from asyncrl.acting.crew import Crew, CrewConfig
+from asyncrl.acting.config import CrewConfig
+from asyncrl.acting.crew import Crew
 from asyncrl.envs.probe import probe
 from asyncrl.tasks import task_group
 from asyncrl.wire.hub import Hub
@@ -178,4 +179,4 @@ async def test_a_fault_keeps_the_steps_before_it_as_a_truncation(crew_on, fault,
         report = await crew.pause(deliver=True)
     assert check_streams(sink) == {0: 3}
     assert sink.parts[0].truncated.tolist() == [True]
-    assert (report.steps, report.dropped_steps) == (3 + dropped, dropped)
+    assert (report.steps, report.drop_reasons["unusable"]) == (3 + dropped, dropped)

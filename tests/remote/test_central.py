@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from asyncrl import DQN, ProcessError, SettingsError, Trainer
+from asyncrl import DQN, SettingsError, Trainer
 from tests.toys import run_script
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -40,7 +40,7 @@ def test_actor_processes_learn_with_memory_and_masks_and_import_no_torch(tmp_pat
     assert run_script(tmp_path, source) == "True True 0.0\n"
 
 
-async def test_dqn_explores_as_the_server_says_and_its_death_is_named(leftovers):
+async def test_dqn_explores_as_the_server_says_and_it_is_replaced_if_it_dies(leftovers, caplog):
     left, me = leftovers(), psutil.Process()
     algorithm = DQN(warmup_steps=0, epsilon=0, learning_rate=1e-12)
     async with Trainer("CartPole-v1", algorithm, inference="central", processes=1) as trainer:
@@ -48,8 +48,8 @@ async def test_dqn_explores_as_the_server_says_and_its_death_is_named(leftovers)
         greedy = await trainer.evaluate(100)
         assert stats.mean_return == pytest.approx(greedy.mean_return, rel=0.25)
         max(me.children(), key=lambda child: (child.create_time(), child.pid)).kill()
-        with pytest.raises(ProcessError, match="the inference process"):
-            await trainer.run()
+        assert (await trainer.run(steps=1000)).restarts == 1
+    assert "the inference process was killed by signal 9" in caplog.text
     assert not left()
 
 

@@ -125,7 +125,12 @@ def test_credit_is_shared_by_env_count_and_one_snapshot_is_in_flight_at_most():
     sent = []
     hub = Hub(lambda message, to: sent.append((to, message)), None)
     for name, envs in ((b"a", 3), (b"b", 1)):
-        hub.receive(name, Message("hello", {"envs": envs, "sent": 0, "version": -1, "pull": 1}))
+        hub.receive(
+            name,
+            Message(
+                "hello", {"envs": envs, "sent": 0, "acknowledged": 0, "version": -1, "pull": 1}
+            ),
+        )
     for version in range(5):
         hub.publish(state(version))
         hub.answer(credit=100, rollout_length=8)
@@ -187,3 +192,24 @@ def test_real_sockets_survive_a_rebind_cancelled_reads_and_junk(run_loop, transp
 async def test_a_send_to_nobody_fails_at_once():
     with closing(Socket.bind("tcp://127.0.0.1:*")) as router:
         assert not router.send(Message("grant"), to=b"nobody")
+
+
+@pytest.mark.parametrize(("snapshot_at", "wanted"), [(1, [4, 5]), (4, [5])])
+def test_a_new_hub_takes_only_what_neither_its_snapshot_nor_an_acknowledgement_covers(
+    snapshot_at, wanted
+):
+    arrived = []
+    hub = Hub(lambda message, _: end.receive(message), lambda segments: None)
+    end = Uplink(lambda message: hub.receive(b"peer", message), None)
+    for number in range(1, 6):
+        end.put(segment(number, 1))
+        end.send_all()
+        if number == 3:
+            hub.answer(100, 1)
+        if number == snapshot_at:
+            marks = hub.marks
+    hub = Hub(lambda message, _: end.receive(message), arrived.append)
+    hub.inherit(marks)
+    end.hello()
+    hub.answer(100, 1)
+    assert [int(part.start[0]) for part in arrived] == wanted
