@@ -3,7 +3,7 @@
 import math
 import re
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,20 +74,20 @@ class Settings:
 class Wishes:
     """The settings as given, before the env has been seen. None leaves one to be derived."""
 
-    algorithm: Algorithm | None
-    model: Model | None
-    actors: int | None
-    envs_per_actor: int | None
-    processes: int | None
-    device: str
-    seed: int | None
-    run_dir: Path | None
-    reproducible: bool
-    transport: Transport
-    inference: Inference
-    limits: Limits
-    supervision: Supervision
-    logging: Logging
+    algorithm: Algorithm | None = None
+    model: Model | None = None
+    actors: int | None = None
+    envs_per_actor: int | None = None
+    processes: int | None = None
+    device: str = "auto"
+    seed: int | None = None
+    run_dir: Path | None = None
+    reproducible: bool = False
+    transport: Transport = "ipc"
+    inference: Inference = "local"
+    limits: Limits = field(default_factory=Limits)
+    supervision: Supervision = field(default_factory=Supervision)
+    logging: Logging = field(default_factory=Logging)
 
     def __post_init__(self) -> None:
         if isinstance(self.algorithm, type) or not isinstance(self.algorithm, Algorithm | None):

@@ -37,7 +37,8 @@ from asyncrl.run_folder import RunFolder
 from asyncrl.serving.async_policy import AsyncPolicy
 from asyncrl.settings import Inference, Settings, Transport, Wishes, require_actors
 from asyncrl.tasks import Supervisor, off_loop, race
-from asyncrl.wire.addresses import ANY_LOCAL_PORT
+from asyncrl.wire.addresses import ANY_LOCAL_PORT, checked
+from asyncrl.wire.keys import ServerKeys
 
 if TYPE_CHECKING:
     from torch import nn
@@ -235,6 +236,19 @@ class Trainer(EpisodeHost):
         """
         self._fleet.desk.require_open()
         return await self._reception.listen(address, keys)
+
+    async def admit_actors(
+        self, address: str = ANY_LOCAL_PORT, *, keys: PathLike | None = None
+    ) -> str:
+        """Train on the steps of `asyncrl actor` commands too. Returns the bound address.
+
+        Any address but ipc or loopback needs `keys`, the server's file from `asyncrl keygen`.
+        """
+        known = None if keys is None else ServerKeys.read(keys, "actors")
+        address = checked(address, keys is not None, listens=True)
+        return await asyncio.shield(
+            self._open_supervisor.start(partial(self._fleet.admit, address, known))
+        )
 
     async def save(self, path: Place) -> None:
         """Write a checkpoint to a binary stream, or atomically to a file. Training goes on."""

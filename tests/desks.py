@@ -13,6 +13,7 @@ from asyncrl.episodes.desk import Desk
 from asyncrl.episodes.handle import EpisodeHost, LocalEpisode
 from asyncrl.serving.async_policy import OwnPolicy
 from asyncrl.tasks import task_group
+from asyncrl.wire.connection import Route
 from asyncrl.wire.hub import Hub
 from asyncrl.wire.segments import Segments
 from asyncrl.wire.socket import Socket
@@ -63,7 +64,7 @@ async def bench_for(policy, rollout_length=4, **limits):
 
         async with task_group() as group:
             group.start_soon(socket.read, exchange)
-            group.start_soon(partial(bench.courier.serve, socket.address, b"episodes"))
+            group.start_soon(partial(bench.courier.serve, Route(socket.address), b"episodes"))
             bench.courier.resume()
             yield bench
             group.cancel_scope.cancel()

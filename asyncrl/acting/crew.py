@@ -29,7 +29,7 @@ from asyncrl.reporting.stats import CrewReport
 from asyncrl.serving.async_policy import LearnedPolicy
 from asyncrl.serving.runner import Runner
 from asyncrl.tasks import race, task_group
-from asyncrl.wire.connection import Connection
+from asyncrl.wire.connection import Connection, Route
 from asyncrl.wire.weights import PolicyState
 
 # Rows released per turn of the loop. On the application's loop, its own work comes first.
@@ -54,8 +54,8 @@ class Crew:
         if not is_guest:
             self._runner.inline_seconds = self.policy.runner.inline_seconds = math.inf
         on_weights = self._adopt if config.central is None else None
-        self._connection = Connection(on_weights, lambda: self._dispatcher.wake())
-        self._uplink = self._connection.uplink
+        self.connection = Connection(on_weights, lambda: self._dispatcher.wake())
+        self._uplink = self.connection.uplink
         self._uplink.lockstep = config.lockstep
         self._metrics = Metrics()
         board = Board(policy.layout, info_keys=config.info_keys, on_info=self._metrics.event)
@@ -84,9 +84,9 @@ class Crew:
             yield crew
             group.cancel_scope.cancel()
 
-    async def connect(self, address: str, identity: bytes) -> None:
+    async def connect(self, route: Route, identity: bytes) -> None:
         """Join the learner, and wait for its first weights."""
-        self._group.start_soon(self._connection.serve, address, identity)
+        self._group.start_soon(self.connection.serve, route, identity)
         if self._config.central is None:
             await self.wait_for_version(0)
 
@@ -110,7 +110,7 @@ class Crew:
     async def wait_for_version(self, version: int) -> None:
         while (held := self._uplink.version) < version:
             self._uplink.hello()
-            await self._connection.wait_until(lambda: self._uplink.version > held)
+            await self.connection.wait_until(lambda: self._uplink.version > held)
 
     async def wait_for_fault(self) -> NoReturn:
         """Raise the error that stops this crew for good, once there is one."""
@@ -165,7 +165,7 @@ class Crew:
         self._uplink.holding = True
         if deliver:
             self._uplink.send_all()
-            await self._connection.wait_until(lambda: not self._uplink.unacknowledged_steps)
+            await self.connection.wait_until(lambda: not self._uplink.unacknowledged_steps)
         return await self.report()
 
     async def report(self) -> CrewReport:

@@ -24,7 +24,7 @@ from asyncrl.tasks import natively
 ACTORS_PER_TURN = 4  # hired or dismissed; each builds or closes envs
 SOUND_STEPS = 1000  # of each env: like a whole episode, they show that a fault has passed
 CHECKS_PER_DEADLINE = 4
-STREAM_BITS = 40  # of one process; the number of its life goes above them
+STREAM_BITS = 32  # of one process; the number of its life goes above them
 
 
 class Staff:
@@ -127,7 +127,7 @@ class Staff:
         actor = self._by_slot[slot] = Actor(slot, self._dispatcher)
         each = config.source.builds(config.width)
         leases = self._leases[position * each : (position + 1) * each]
-        self.tally.hire(position, self._next_identity, slot)
+        self.tally.hire(position, (config.life << STREAM_BITS) + self._next_number, slot)
         self.actors.append(actor)
         self._group.start_soon(self._employ, actor, position, leases, self._begin(actor, leases))
         return actor
@@ -140,22 +140,22 @@ class Staff:
         return actor
 
     @property
-    def _next_identity(self) -> int:
+    def _next_number(self) -> int:
         config = self._config
-        return (config.life << STREAM_BITS) + self._lives * config.crews + config.index
+        return self._lives * config.crews + config.index
 
     def _begin(
         self, actor: Actor, leases: Sequence[Lease]
     ) -> Callable[[], Coroutine[Any, Any, None]]:
         """A life, with streams and seeds that no other has had."""
         config, rows = self._config, self._dispatcher.rows([actor.slot])
-        first_stream = self._next_identity * config.width
+        first = self._next_number * config.width
         self._lives += 1
-        self._collector.open(rows, first_stream + np.arange(config.width))
+        self._collector.open(rows, (config.life << STREAM_BITS) + first + np.arange(config.width))
         opening = config.source.open(
             self._collector.board, range(rows[0], rows[-1] + 1), self.options, leases
         )
-        return partial(actor.play, opening, config.seed + first_stream % (1 << STREAM_BITS))
+        return partial(actor.play, opening, config.seed + first)
 
     async def _employ(
         self,

@@ -6,6 +6,7 @@ import traceback
 import gymnasium
 from cyclopts import App, Parameter
 
+from asyncrl.cli.jobs import actor, learner, status, tell
 from asyncrl.cli.results import evaluate, export, plot
 from asyncrl.cli.serve import keygen, serve
 from asyncrl.cli.train import train
@@ -22,6 +23,10 @@ app.command(export)
 app.command(plot)
 app.command(serve)
 app.command(keygen)
+app.command(learner)
+app.command(actor)
+app.command(status)
+app.command(tell)
 
 
 def main() -> None:

@@ -73,20 +73,28 @@ def keygen(
     folder: Path = Path("keys"),
     /,
     *,
-    clients: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = ("client",),
+    clients: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
+    actors: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
 ) -> None:
-    """Make the keys of a server and of the clients that it admits, or add clients to them.
+    """Make the keys of a server and of the clients and actors that it admits, or add to them.
 
     Parameters
     ----------
     folder
         Where to keep the files.
     clients
-        A name for each new client.
+        A name for each new client. With no names at all, one is called client.
+    actors
+        A name for each new key of `asyncrl actor`.
     """
-    server, *others = generate(folder.expanduser(), clients)
+    server, *others = generate(
+        folder.expanduser(), clients or (() if actors else ["client"]), actors
+    )
     print(
         f"For the server: --keys {shlex.quote(str(server))}, or listen(..., keys={str(server)!r})"
     )
     for file in others:
-        print(f"For {file.stem}: asyncrl.connect(..., keys={str(file)!r})")
+        use = f"asyncrl.connect(..., keys={str(file)!r})"
+        if file.stem in actors:
+            use = f"asyncrl actor ... --keys {shlex.quote(str(file))}"
+        print(f"For {file.stem}: {use}")

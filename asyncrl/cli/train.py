@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import fields
 from datetime import datetime
 from pathlib import Path
@@ -22,7 +23,7 @@ from asyncrl.cli.flags import (
 )
 from asyncrl.cli.signals import run_until_interrupted
 from asyncrl.envs import ids
-from asyncrl.errors import SettingsError, require_int, require_one_of
+from asyncrl.errors import SettingsError, require_one_of
 from asyncrl.models.checkpoint import LATEST
 from asyncrl.models.config import CUSTOM, Model
 from asyncrl.options import Limits, Logging, Supervision
@@ -35,7 +36,7 @@ DEFAULT_STEPS = 1_000_000
 EVALUATE_EVERY = 100_000
 
 
-def _group(name: str) -> Parameter:
+def group(name: str) -> Parameter:
     return Parameter(name="*", group=name)
 
 
@@ -44,12 +45,12 @@ def train(
     /,
     *,
     config: Path | None = None,
-    run: Annotated[RunFlags, _group("Run")] = RunFlags(),
-    algorithm: Annotated[AlgorithmFlags, _group("Algorithm")] = AlgorithmFlags(),
-    model: Annotated[ModelFlags, _group("Model")] = ModelFlags(),
-    limits: Annotated[LimitFlags, _group("Limits")] = LimitFlags(),
-    supervision: Annotated[SupervisionFlags, _group("Supervision")] = SupervisionFlags(),
-    logging: Annotated[LoggingFlags, _group("Logging")] = LoggingFlags(),
+    run: Annotated[RunFlags, group("Run")] = RunFlags(),
+    algorithm: Annotated[AlgorithmFlags, group("Algorithm")] = AlgorithmFlags(),
+    model: Annotated[ModelFlags, group("Model")] = ModelFlags(),
+    limits: Annotated[LimitFlags, group("Limits")] = LimitFlags(),
+    supervision: Annotated[SupervisionFlags, group("Supervision")] = SupervisionFlags(),
+    logging: Annotated[LoggingFlags, group("Logging")] = LoggingFlags(),
 ) -> None:
     """Train a policy on an env.
 
@@ -63,7 +64,14 @@ def train(
     config
         A TOML file of settings. Flags override it.
     """
-    flags = configs.from_flags(env, run, algorithm, model, limits, supervision, logging)
+    settings = read_settings(env, config, run, algorithm, model, limits, supervision, logging)
+    if settings.get("actors") == 0:
+        raise SettingsError("actors must be at least 1; asyncrl learner takes others' steps")
+    run_until_interrupted(run_trainer(make_trainer(settings), settings, nullcontext()))
+
+
+def read_settings(env: str | None, config: Path | None, *groups: object) -> Config:
+    flags = configs.from_flags(env, *groups)
     settings = configs.merged(configs.from_file(config) if config else {}, flags)
     if not isinstance(settings.get("run_dir", ""), str | Path):
         raise SettingsError(f"run_dir must be a path, not {settings['run_dir']!r}")
@@ -72,7 +80,7 @@ def train(
         settings = _resumed(settings)
     if not isinstance(settings.get("env"), str):
         raise SettingsError("name an env, as in: asyncrl train CartPole-v1")
-    run_until_interrupted(_train(_trainer(settings), settings))
+    return settings
 
 
 def _resumed(given: Config) -> Config:
@@ -102,9 +110,7 @@ def _resumed(given: Config) -> Config:
     return configs.merged({k: v for k, v in saved.items() if k not in stale}, given)
 
 
-def _trainer(settings: Config) -> Trainer:
-    if "actors" in settings:
-        require_int("actors", settings["actors"])
+def make_trainer(settings: Config) -> Trainer:
     folder = re.sub(r"[^\w.-]+", "-", settings["env"]) + f"-{datetime.now():%Y%m%d-%H%M%S-%f}"
     keywords = {
         name: value
@@ -124,11 +130,14 @@ def _trainer(settings: Config) -> Trainer:
     )
 
 
-async def _train(trainer: Trainer, config: Config) -> None:
+async def run_trainer(
+    trainer: Trainer, config: Config, meanwhile: AbstractAsyncContextManager[None]
+) -> None:
+    """`meanwhile` is entered once the trainer is open."""
     display = Display()
     goal = Goal(*(config.get(name) for name in LIMITS))
     total, seconds, until_return = goal.steps, goal.seconds, goal.until_return
-    async with trainer:
+    async with trainer, meanwhile:
         settings, done = trainer.settings, trainer.stats().trained_steps
         if (total, seconds, until_return) == (None, None, None):
             total, until_return = DEFAULT_STEPS, settings.reward_threshold

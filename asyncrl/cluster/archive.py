@@ -15,8 +15,8 @@ from asyncrl.models.policy import Policy
 from asyncrl.reporting.stats import History, Ledger
 from asyncrl.settings import Settings
 from asyncrl.tasks import off_loop
-
-VERSIONS = 1_000_000  # a restarted learner's begin at a multiple of this
+from asyncrl.wire.visits import is_name
+from asyncrl.wire.weights import after_a_restart
 
 
 class Archive:
@@ -43,14 +43,15 @@ class Archive:
     async def resume(self, start: Checkpoint) -> None:
         about, self._last = start.about, start
         self.run_id = str(about.get("run_id") or self.run_id)
-        await self._load(self._learner, start, start.version, {})
+        self._marks = {name.encode(): mark for name, mark in about.get("marks", {}).items()}
+        await self._load(self._learner, start, start.version, self._marks)
         self._ledger.resume(History(**about.get("history", {})), about.get("trained_steps", 0))
 
     async def revive(self, learner: Service[Learner]) -> None:
         """Give a new learner the last checkpoint. Its versions begin above the old one's."""
         assert self._last is not None
         newest = max(self._ledger.version, self._snapshot()[1], self._incarnation)
-        self._incarnation = (newest + VERSIONS // 10) // VERSIONS * VERSIONS + VERSIONS
+        self._incarnation = after_a_restart(newest)
         last = replace(self._last, folder=self._replay_folder)
         await self._load(learner, last, self._incarnation, self._marks)
 
@@ -81,6 +82,7 @@ class Archive:
             **describe_algorithm(self._settings.algorithm),
             **checkpoint.about,
             "replay": self._stamp(checkpoint.about["trained_steps"]),
+            "marks": {name.decode(): mark for name, mark in self._marks.items() if is_name(name)},
             "history": asdict(self._ledger.history()),
         }
         self._last = replace(checkpoint, about=about, name="the checkpoint")

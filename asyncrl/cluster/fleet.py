@@ -35,6 +35,8 @@ from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import Ledger
 from asyncrl.settings import Settings
 from asyncrl.tasks import gather, race, task_group
+from asyncrl.wire.connection import Route
+from asyncrl.wire.keys import ServerKeys
 
 REPORT_SECONDS = 0.1
 MIN_EVALUATION_ENVS = 16
@@ -77,6 +79,7 @@ class Fleet:
         self._registry = export_registry() if settings.processes else []
         self._options: dict[str, Any] = {}
         self._address = ""  # the learner's
+        self._door: tuple[str, ServerKeys | None] | None = None  # for actors from outside
         self._is_acting = False
 
     @classmethod
@@ -150,7 +153,7 @@ class Fleet:
         if (address := self._blueprint.server_address(index)) is not None:
             await crew.call(Crew.listen, address, self.settings.device)
         identity = self._blueprint.identity(index, self._lives[index])
-        await crew.call(Crew.connect, self._address, identity)
+        await crew.call(Crew.connect, Route(self._address), identity)
 
     async def _revive_crew(self, index: int, process: Process[Crew]) -> None:
         dead = self._blueprint.identity(index, self._lives[index])
@@ -172,6 +175,8 @@ class Fleet:
         )
         await self.archive.revive(process)
         await process.call(Learner.start)
+        if self._door is not None:
+            await process.call(Learner.admit, *self._door)
         self.ledger.note_learner(await process.call(Learner.report))
         if self.courier.is_used:
             process.place(NICENESS // 2, None)
@@ -190,7 +195,7 @@ class Fleet:
         await self.courier.wait_until_used()
         self.learner.process.place(NICENESS // 2, None)  # the application has requests to answer
         self.local.keep_fresh()
-        await self.courier.serve(self._address, self._blueprint.identity("episodes"))
+        await self.courier.serve(Route(self._address), self._blueprint.identity("episodes"))
 
     async def scale(self, actors: int) -> None:
         if actors:
@@ -200,6 +205,17 @@ class Fleet:
         finally:
             self.settings = self.settings.with_actors(self._roster.actors)
         await self._check_health()
+
+    async def admit(self, address: str, keys: ServerKeys | None) -> str:
+        if self.settings.reproducible or self.settings.model.is_custom:
+            raise UsageError(
+                "actors from outside can't join a reproducible run, nor one with your own module"
+            )
+        if self._door is not None:
+            raise UsageError(f"this trainer admits actors at {self._door[0]} already")
+        bound = await self.learner.call(Learner.admit, address, keys)
+        self._door = bound, keys
+        return bound
 
     async def configure(self, options: Options) -> None:
         self.source.require_envs("configure_envs")

@@ -12,7 +12,7 @@ from asyncrl.episodes.desk import Desk
 from asyncrl.episodes.story import Step
 from asyncrl.reporting.stats import CrewReport
 from asyncrl.tasks import race
-from asyncrl.wire.connection import Connection
+from asyncrl.wire.connection import Connection, Route
 from asyncrl.wire.segments import Segments
 
 GATHER_SECONDS = 0.01  # between rounds, so that one message serves many episodes
@@ -36,9 +36,9 @@ class Courier:
             self._books.stirred.clear()
             await self._books.stirred.wait()
 
-    async def serve(self, address: str, identity: bytes) -> None:
+    async def serve(self, route: Route, identity: bytes) -> None:
         self._uplink.envs = 1
-        await race(partial(self._connection.serve, address, identity), self._carry)
+        await race(partial(self._connection.serve, route, identity), self._carry)
 
     def resume(self) -> None:
         self._uplink.holding = False

@@ -11,26 +11,31 @@ from typing import Self
 
 import anyio
 import numpy as np
+from anyio.abc import TaskGroup, TaskStatus
 
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.arrays import Array
 from asyncrl.errors import SettingsError
 from asyncrl.learning.config import LearnerConfig
+from asyncrl.learning.door import Door
 from asyncrl.learning.intake import Intake, WindowedIntake
 from asyncrl.learning.replay_file import read_replay, write_replay
 from asyncrl.models.checkpoint import Checkpoint, acting_weights
-from asyncrl.reporting.stats import LearnerReport
+from asyncrl.reporting.stats import CrewReport, LearnerReport
 from asyncrl.tasks import task_group
-from asyncrl.wire.codec import Message
+from asyncrl.wire.addresses import listening
+from asyncrl.wire.codec import MAX_FRAME_BYTES, Message
 from asyncrl.wire.hub import Hub
+from asyncrl.wire.keys import ServerKeys
 from asyncrl.wire.socket import Socket
-from asyncrl.wire.weights import PolicyState
+from asyncrl.wire.weights import PolicyState, after_a_restart
 
 # Actors may fill the batch that is taken next and one more, which they collect while that one is
 # trained on. Any further lead would only make their data staler.
 CREDIT_IN_BATCHES = 2
 # A call from the parent, such as `stop`, takes a few turns of the loop to arrive.
 TURNS_PER_UPDATE = 6
+READ_AHEAD = 64  # messages of each actor from outside
 LEAST_BATCH = 2  # a lone step has nothing to be compared with
 
 
@@ -48,8 +53,10 @@ class Learner:
         if view is not None and view.interval < view.length and self._trainee.replay is not None:
             raise SettingsError("a replay buffer holds each step once, so windows can't overlap")
         self._intake = Intake() if view is None else WindowedIntake(view)
-        self._hub = Hub(socket.send, self._intake.put, self._intake.close)
-        self._started, self._changed = asyncio.Event(), asyncio.Event()
+        self._hub = Hub(self._send, self._intake.put, self._intake.close)
+        self._door: Door | None = None
+        self._group: TaskGroup
+        self._changed = asyncio.Event()
         self._limit = 0.0  # it updates while it has trained on fewer steps
         self._version, self._first_version = -1, 0
         self._unpublished = 0  # batches
@@ -64,15 +71,19 @@ class Learner:
             learner = cls(config, socket)
             gc.freeze()
             gc.enable()
-            async with task_group() as group:
-                group.start_soon(learner._listen)
+            async with task_group() as learner._group:
                 yield learner
-                group.cancel_scope.cancel()
+                learner._group.cancel_scope.cancel()
 
     async def start(self) -> tuple[str, str]:
         """Begin to hear actors. Returns the address that it is bound to, and its device."""
-        self._started.set()
+        self._group.start_soon(self._socket.read, self._exchange)
         return self._socket.address, str(self._trainee.device)
+
+    async def admit(self, address: str, keys: ServerKeys | None) -> str:
+        """Hear actors from outside too, and say at what address."""
+        bound: str = await self._group.start(self._keep_door, address, keys)
+        return bound
 
     async def train(self, total: float) -> None:
         """Update until this many steps are trained on in all, or until `stop` or cancellation."""
@@ -110,6 +121,7 @@ class Learner:
             policy_lag=self._policy_lag,
             update_seconds=self._update_seconds,
             metrics=self._trainee.metrics,
+            visitors=CrewReport() if self._door is None else self._door.report(),
         )
 
     async def checkpoint(self) -> tuple[bytes, list[tuple[bytes, int]]]:
@@ -150,12 +162,32 @@ class Learner:
         if self._trainee.replay is not None:
             read_replay(self._trainee.replay, path, stamp)
 
-    async def _listen(self) -> None:
-        await self._started.wait()
-        await self._socket.read(self._exchange)
+    async def _keep_door(
+        self, address: str, keys: ServerKeys | None, task_status: TaskStatus[str]
+    ) -> None:
+        with listening(address, keys, MAX_FRAME_BYTES, READ_AHEAD) as socket:
+            self._door = Door(socket, self._hub, self._intake, self._config)
+            task_status.started(socket.address)
+            try:
+                await socket.read(self._exchange)
+            finally:
+                self._door = None
+
+    def _send(self, message: Message, to: bytes) -> bool:
+        if to.startswith(self._config.token):
+            return self._socket.send(message, to)
+        return self._door is not None and self._door.socket.send(message, to)
 
     def _exchange(self) -> None:
         self._socket.drain(self._receive)
+        if self._door is not None:
+            self._door.drain()
+            if self._hub.newest_elsewhere >= self._first_version:  # an earlier learner's
+                self._first_version = after_a_restart(
+                    max(self._hub.newest_elsewhere, self._version)
+                )
+                self._version = self._first_version - 1
+                self._publish()
         self._plan = self._config.algorithm.plan(max(self._hub.envs, 1), self._config.model)
         batches = 1 if self._config.lockstep else CREDIT_IN_BATCHES
         credit = batches * self._plan.batch_size - self._intake.ready

@@ -1,7 +1,6 @@
 """What a client must know of a server's policy to make requests."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ from asyncrl.envs.fields import Fields, Leaf, rows_of
 from asyncrl.envs.layout import Layout
 from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ObservationError, ProtocolError
-from asyncrl.wire.codec import Message
+from asyncrl.wire.codec import Message, as_json
 
 PROTOCOL_VERSION = 1
 MAX_ROWS, MAX_BYTES = 1024, 1 << 23
@@ -36,7 +35,7 @@ class Description:
                 "bytes; split the batch"
             )
 
-    def to_arrays(self) -> dict[str, Array]:
+    def to_arrays(self) -> Mapping[str, Array]:
         layout, state = self.layout, self.layout.initial_state
         arrays: dict[str, Array] = {}
         content = Spaces(
@@ -51,12 +50,12 @@ class Description:
             "max_rows": self.max_rows,
             "max_bytes": self.max_bytes,
         }
-        return arrays | {"json": np.frombuffer(json.dumps(content).encode(), np.uint8)}
+        return arrays | as_json(content)
 
     @classmethod
     def from_reply(cls, reply: Message) -> Self:
         try:
-            content = json.loads(reply.arrays["json"].tobytes())
+            content = reply.json
             if content["protocol"] != PROTOCOL_VERSION:
                 raise ValueError(f"it has protocol {content['protocol']}, not {PROTOCOL_VERSION}")
             state = np.zeros(size, np.float32) if (size := content["state_size"]) else None

@@ -134,7 +134,7 @@ class Line:
         if request is not None and request.reply is not None and not request.reply.done():
             request.reply.set_result(message)
 
-    async def _tend(self, drain: Callable[[], None]) -> None:
+    async def _tend(self, drain: Callable[[], object]) -> None:
         """Repeat and expire requests. It returns when the socket should be replaced."""
         while True:
             if not self._requests:

@@ -12,6 +12,7 @@ from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stopwatch import Stopwatch
 
 RECENT_EPISODES = 100
+VISITORS, EPISODES = -2, -1  # their places, after the crews
 RATE_SECONDS = 2.0  # the window of `steps_per_second`
 ACTOR_RECORD = np.dtype(
     [
@@ -52,6 +53,7 @@ class LearnerReport:
     policy_lag: float = 0.0
     update_seconds: float = 0.0
     metrics: dict[str, float] = field(default_factory=dict)
+    visitors: CrewReport = field(default_factory=CrewReport)  # all the actors from outside
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ class Ledger:
     """The latest report from each process."""
 
     def __init__(self, crews: int, metrics: Metrics | None = None) -> None:
-        self._crews = [CrewReport()] * (crews + 1)  # the last is the application's episodes
+        self._crews = [CrewReport()] * (crews + 2)
         self.report_episodes: Callable[[], CrewReport] = CrewReport
         self._learner = LearnerReport()
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
@@ -204,10 +206,11 @@ class Ledger:
             while len(progress) > 2 and progress[1][0] < now - RATE_SECONDS:
                 progress.popleft()
         self._learner = report
+        self.note_crew(VISITORS, report.visitors)
 
     @property
     def crews(self) -> Sequence[CrewReport]:
-        return self._crews[:-1]
+        return self._crews[:VISITORS]
 
     def write_off_crew(self, index: int) -> None:
         """Keep a dead actor process's counts, with what it last held as lost."""
@@ -222,14 +225,14 @@ class Ledger:
         )
 
     def write_off_learner(self) -> None:
-        self._crashed = True
+        self.write_off_crew(VISITORS)
         self._learner = replace(self._learner, pending_steps=0)
 
     def note_restart(self) -> None:
         self._past = replace(self._past, restarts=self._past.restarts + 1)
 
     def stats(self) -> Stats:
-        self.note_crew(-1, self.report_episodes())
+        self.note_crew(EPISODES, self.report_episodes())
         crews, learner = self._crews, self._learner
         drops = Counter(self._past.drop_reasons)
         for crew in crews:

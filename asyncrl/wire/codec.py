@@ -1,5 +1,6 @@
 """Messages as frames: one msgpack header, then one raw frame per array."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,16 @@ class Message:
         if not isinstance(value := self.fields.get(name), int):
             raise ProtocolError(f"a {self.kind:.40} message needs the integer field {name}")
         return value
+
+    @property
+    def json(self) -> Any:
+        """What `as_json` put among its arrays."""
+        return json.loads(self.arrays["json"].tobytes())
+
+
+def as_json(content: object) -> dict[str, Array]:
+    """Content that nests, or that may be too long for a header."""
+    return {"json": np.frombuffer(json.dumps(content).encode(), np.uint8)}
 
 
 def encode(message: Message) -> list[Any]:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from asyncrl.arrays import Array
 from asyncrl.wire.codec import Message
 from asyncrl.wire.segments import Segments
@@ -37,7 +39,9 @@ class Hub:
         self._peers: dict[bytes, _Peer] = {}
         self._marks: dict[bytes, int] = {}  # of peers that were an earlier learner's
         self._dismissed: set[bytes] = set()
+        self.newest_elsewhere = -1  # the highest version that a peer came with
         self._version = -1
+        self._served = -1  # the highest that has left here
         self._chunks: list[Message] = []
 
     @property
@@ -63,6 +67,11 @@ class Hub:
         self._peers.pop(identity, None)
         self._dismissed.add(identity)
 
+    def shelve(self, identity: bytes) -> None:
+        """Give a silent peer's credit to the others. It may come back."""
+        if (peer := self._peers.pop(identity, None)) is not None:
+            self._marks[identity] = peer.received
+
     def publish(self, state: PolicyState) -> None:
         """Snapshot the weights that the next `answer` serves."""
         self._version, self._chunks = state.version, to_chunks(state)
@@ -73,6 +82,8 @@ class Hub:
         if (peer := self._peers.get(sender)) is None:
             peer = self._peers[sender] = _Peer(received=self._marks.pop(sender, 0))
         if message.kind in ("hello", "pull"):
+            if not peer.pull and message["version"] > self._served:
+                self.newest_elsewhere = max(self.newest_elsewhere, message["version"])
             peer.version, peer.pull = message["version"], message["pull"]
         if message.kind == "hello":
             peer.envs, peer.has_episodes = message["envs"], bool(message.fields.get("episodes"))
@@ -82,7 +93,7 @@ class Hub:
             peer.granted = None
         elif message.kind in ("segments", "closed") and message["sequence"] == peer.received + 1:
             if message.kind == "closed":
-                self._on_closed(message.arrays["stream"])
+                self._on_closed(message.arrays.get("stream", np.zeros(0)).ravel())
             else:
                 self._on_segments(Segments.checked(dict(message.arrays)))
             peer.received += 1
@@ -92,7 +103,7 @@ class Hub:
         envs = max(self.envs, 1)
         for identity, peer in self._peers.items():
             if peer.pull > peer.answered and self._version > peer.version:
-                peer.answered = peer.pull
+                peer.answered, self._served = peer.pull, self._version
                 for chunk in self._chunks:
                     self._send(chunk, identity)
             grant = {

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import zmq
 from zmq.utils import z85
@@ -15,6 +15,8 @@ from zmq.utils import z85
 from asyncrl.errors import SettingsError
 from asyncrl.files import PathLike, write_atomically
 
+Role = Literal["clients", "actors"]  # an actor gets the weights, and a client never does
+ROLES: tuple[Role, ...] = ("clients", "actors")
 SERVER = "server"
 MAX_FILE_BYTES = 1 << 22
 _NAME = re.compile(r"\w[\w.-]{0,63}")
@@ -23,17 +25,17 @@ _NAME = re.compile(r"\w[\w.-]{0,63}")
 @dataclass(frozen=True)
 class ServerKeys:
     secret: bytes = field(repr=False)  # as Z85, like the rest
-    clients: Mapping[str, bytes]  # their public keys, by name
+    admitted: Mapping[str, bytes]  # public keys, by name
 
     @property
     def allowed(self) -> set[bytes]:
-        return {z85.decode(key) for key in self.clients.values()}
+        return {z85.decode(key) for key in self.admitted.values()}
 
     @classmethod
-    def read(cls, path: PathLike) -> Self:
+    def read(cls, path: PathLike, role: Role = "clients") -> Self:
         with _reading(path, "a server's") as content:
-            clients = {name: _key(key) for name, key in content["clients"].items()}
-            return cls(_key(content["secret"]), clients)
+            admitted = {name: _key(key) for name, key in content[role].items()}
+            return cls(_key(content["secret"]), admitted)
 
 
 @dataclass(frozen=True)
@@ -47,24 +49,32 @@ class ClientKeys:
             return cls(_key(content["secret"]), _key(content["server"]))
 
 
-def generate(folder: Path, names: Sequence[str]) -> list[Path]:
-    """Add these clients to the folder's server, which is made if need be. Its file comes first."""
+def generate(folder: Path, clients: Sequence[str], actors: Sequence[str] = ()) -> list[Path]:
+    """Add these peers to the folder's server, which is made if need be. Its file comes first."""
+    names = [*clients, *actors]
     server_file, *files = (folder / f"{name}.key" for name in (SERVER, *names))
-    server = ServerKeys(zmq.curve_keypair()[1], {})
-    if server_file.exists():
-        server = ServerKeys.read(server_file)
+    server_secret = zmq.curve_keypair()[1]
+    listed: dict[Role, dict[str, str]] = {role: {} for role in ROLES}
+    for role in ROLES if server_file.exists() else ():
+        server = ServerKeys.read(server_file, role)
+        server_secret, listed[role] = (
+            server.secret,
+            {n: k.decode() for n, k in server.admitted.items()},
+        )
     for name, file in zip(names, files, strict=True):
         if not _NAME.fullmatch(name) or name.lower() == SERVER:
-            raise SettingsError(f"{name!r:.80} can't name a client; use letters, digits, - and _")
-        if name in server.clients or file.exists() or names.count(name) > 1:
-            raise SettingsError(f"{folder} has a client {name} already; choose another name")
-    clients = {name: key.decode() for name, key in server.clients.items()}
-    known = zmq.curve_public(server.secret).decode()
+            raise SettingsError(f"{name!r:.80} can't name a key; use letters, digits, - and _")
+        if any(name in own for own in listed.values()) or file.exists() or names.count(name) > 1:
+            raise SettingsError(f"{folder} has a key {name} already; choose another name")
+    known = zmq.curve_public(server_secret).decode()
     for name, file in zip(names, files, strict=True):
-        clients[name], secret = (key.decode() for key in zmq.curve_keypair())
-        _write(file, _lines({"secret": secret, "public": clients[name], "server": known}))
-    own = _lines({"secret": server.secret.decode()})
-    _write(server_file, f"{own}\n[clients]  # delete a line to revoke its key\n{_lines(clients)}")
+        public, secret = (key.decode() for key in zmq.curve_keypair())
+        listed["clients" if name in clients else "actors"][name] = public
+        _write(file, _lines({"secret": secret, "public": public, "server": known}))
+    tables = (
+        f"\n[{role}]  # delete a line to revoke its key\n{_lines(listed[role])}" for role in ROLES
+    )
+    _write(server_file, _lines({"secret": server_secret.decode()}) + "".join(tables))
     return [server_file, *files]
 
 

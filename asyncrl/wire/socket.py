@@ -105,15 +105,18 @@ class Socket:
             return False
         return True
 
-    def drain(self, handle: Handler, most: int = MESSAGES_PER_TURN) -> None:
-        """Hand over some of the messages that have arrived, ignoring malformed ones."""
+    def drain(self, handle: Handler, most: int = MESSAGES_PER_TURN) -> bool:
+        """Hand over some of the messages that have arrived, ignoring malformed ones.
+
+        True if there may be more.
+        """
         receive = self._socket.recv
         self._stirred.set()
         for _ in range(most):
             try:
                 frame = receive(_NOW, copy=False)
             except zmq.Again:
-                return
+                return False
             frames = [frame.bytes]
             while frame.more:
                 frame = receive(_NOW, copy=False)
@@ -121,8 +124,9 @@ class Socket:
             sender = frames.pop(0) if self._routed else b""
             with suppress(ProtocolError):
                 handle(sender, decode(frames))
+        return True
 
-    async def read(self, drain: Callable[[], None]) -> NoReturn:
+    async def read(self, drain: Callable[[], object]) -> NoReturn:
         """Call `drain` whenever there is input, once per turn of the loop at most."""
         loop, watched = asyncio.get_running_loop(), [self._socket.fileno()]
         loop.add_reader(watched[0], self._stirred.set)

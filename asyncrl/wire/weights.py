@@ -10,6 +10,7 @@ from asyncrl.arrays import Array
 from asyncrl.wire.codec import Message
 
 CHUNK_BYTES = 1 << 22
+INCARNATION = 1_000_000
 
 
 class PolicyState(NamedTuple):
@@ -17,6 +18,11 @@ class PolicyState(NamedTuple):
 
     weights: Mapping[str, Array]
     version: int
+
+
+def after_a_restart(known: int) -> int:
+    """A new learner's first version: well above any that the old one can have reached since."""
+    return (known + INCARNATION // 10) // INCARNATION * INCARNATION + INCARNATION
 
 
 def to_chunks(state: PolicyState) -> list[Message]:

@@ -14,6 +14,7 @@ from asyncrl.acting.config import CrewConfig
 from asyncrl.acting.crew import Crew
 from asyncrl.envs.probe import probe
 from asyncrl.tasks import task_group
+from asyncrl.wire.connection import Route
 from asyncrl.wire.hub import Hub
 from asyncrl.wire.segments import Segments
 from asyncrl.wire.socket import Socket
@@ -53,7 +54,7 @@ def crew_on(make_checkpoint):
             sink.hub.publish(PolicyState(checkpoint.policy.weights, 0))
             async with task_group() as group, Crew.open(config) as crew:
                 group.start_soon(socket.read, sink.exchange)
-                await crew.connect(socket.address, b"crew")
+                await crew.connect(Route(socket.address), b"crew")
                 await crew.resume()
                 yield crew, sink
                 group.cancel_scope.cancel()

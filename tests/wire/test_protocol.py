@@ -14,7 +14,7 @@ from asyncrl.errors import ProtocolError
 from asyncrl.tasks import race
 from asyncrl.wire import uplink, weights
 from asyncrl.wire.codec import Message
-from asyncrl.wire.connection import Connection
+from asyncrl.wire.connection import Connection, Route
 from asyncrl.wire.hub import Hub
 from asyncrl.wire.segments import SegmentQueue, Segments
 from asyncrl.wire.socket import Socket
@@ -178,7 +178,7 @@ def test_real_sockets_survive_a_rebind_cancelled_reads_and_junk(run_loop, transp
                 await until(lambda: False)
 
         try:
-            await race(learn, act, lambda: connection.serve(address, b"peer"))
+            await race(learn, act, lambda: connection.serve(Route(address), b"peer"))
         finally:
             socket.close()
         return arrived, adopted
