@@ -15,7 +15,7 @@ from asyncrl.errors import ProtocolError
 MAX_HEADER_BYTES = 1 << 14
 MAX_FRAME_BYTES = 1 << 28
 
-_DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bBhHiIqQefd"}
+DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bBhHiIqQefd"}
 _SCALARS = {int, float, bool, str, type(None)}
 
 
@@ -46,7 +46,7 @@ def encode(message: Message) -> list[Any]:
     """All of a message's frames, checked, so that a send can't fail halfway."""
     layout, frames = [], []
     for name, array in message.arrays.items():
-        if array.dtype.str not in _DTYPES:
+        if array.dtype.str not in DTYPES:
             raise ProtocolError(f"{name} has dtype {array.dtype}, which can't be sent")
         if array.nbytes > MAX_FRAME_BYTES:
             raise ProtocolError(f"{name} has {array.nbytes} bytes; the limit is {MAX_FRAME_BYTES}")
@@ -67,7 +67,7 @@ def decode(frames: Sequence[Any]) -> Message:
         if not isinstance(kind, str) or not _SCALARS.issuperset(map(type, fields.values())):
             raise ValueError("its kind must be text, and its fields can't nest")
         arrays = {
-            name: _view(frame, _DTYPES[dtype], shape)
+            name: _view(frame, DTYPES[dtype], shape)
             for (name, dtype, shape), frame in zip(layout, frames[1:], strict=True)
         }
     except (ValueError, TypeError, LookupError, AttributeError, msgpack.UnpackException) as error:

@@ -73,7 +73,7 @@ class Hub:
             self._marks[identity] = peer.received
 
     def publish(self, state: PolicyState) -> None:
-        """Snapshot the weights that the next `answer` serves."""
+        """Set the weights that the next `answer` serves. Their arrays must never change."""
         self._version, self._chunks = state.version, to_chunks(state)
 
     def receive(self, sender: bytes, message: Message) -> None:

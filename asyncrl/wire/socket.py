@@ -11,7 +11,8 @@ from asyncrl.errors import ProtocolError
 from asyncrl.wire.codec import MAX_FRAME_BYTES, Message, decode, encode
 from asyncrl.wire.keys import ClientKeys, ServerKeys
 
-MESSAGES_PER_TURN = 64
+MESSAGES_PER_TURN, BYTES_PER_TURN = 64, 1 << 22
+COPIED_BYTES = 1 << 16  # a smaller frame may lie unaligned in a buffer that others share
 ZAP_ADDRESS, ZAP_DOMAIN = "inproc://zeromq.zap.01", b"asyncrl"
 
 # Arithmetic on pyzmq's enums takes longer than a send.
@@ -110,20 +111,23 @@ class Socket:
 
         True if there may be more.
         """
-        receive = self._socket.recv
+        receive, room = self._socket.recv, BYTES_PER_TURN
         self._stirred.set()
         for _ in range(most):
             try:
                 frame = receive(_NOW, copy=False)
             except zmq.Again:
                 return False
-            frames = [frame.bytes]
+            frames: list[Any] = [frame.bytes]
             while frame.more:
                 frame = receive(_NOW, copy=False)
-                frames.append(frame.bytes)
+                frames.append(frame.bytes if len(frame) < COPIED_BYTES else frame.buffer)
+                room -= len(frame)
             sender = frames.pop(0) if self._routed else b""
             with suppress(ProtocolError):
                 handle(sender, decode(frames))
+            if room <= 0:
+                break
         return True
 
     async def read(self, drain: Callable[[], object]) -> NoReturn:

@@ -213,3 +213,21 @@ def test_a_new_hub_takes_only_what_neither_its_snapshot_nor_an_acknowledgement_c
     end.hello()
     hub.answer(100, 1)
     assert [int(part.start[0]) for part in arrived] == wanted
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_weights_of_any_sizes_and_dtypes_arrive_as_they_were(seed, monkeypatch):
+    monkeypatch.setattr(weights, "CHUNK_BYTES", 512)
+    rng, assembler = np.random.default_rng(seed), weights.Assembler()
+    shapes, dtypes = [(), (0,), (3,), (5, 7), (40, 33)], ["?", "f2", "f4", "i8"]
+    sent = {
+        str(name): (99 * rng.random(shapes[rng.integers(5)]).T).astype(rng.choice(dtypes))
+        for name in range(seed * 3)
+    }
+    *first, last = weights.to_chunks(PolicyState(sent, 4))
+    assert [assembler.add(chunk) for chunk in first] == [None] * len(first)
+    arrived = assembler.add(last)
+    assert (arrived.version, arrived.weights.keys()) == (4, sent.keys())
+    for name, array in arrived.weights.items():
+        np.testing.assert_array_equal(array, sent[name], strict=True)
+        assert array.flags.aligned

@@ -1,0 +1,1 @@
+"""Benchmarks of many receivers: W7, and what each connected actor process costs a learner."""

@@ -1,0 +1,153 @@
+"""W7: weights over tcp to receivers in other processes, beside raw ZMQ frames of the same bytes.
+
+Run it as `python -m benchmarks.cluster.weights`. The weights are tensors of up to 16 MB.
+"""
+
+import asyncio
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import count, product
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import uvloop
+
+from asyncrl.tasks import race
+from asyncrl.wire import keys
+from asyncrl.wire.codec import Message
+from asyncrl.wire.connection import Connection, Route
+from asyncrl.wire.hub import Hub
+from asyncrl.wire.socket import Socket
+from asyncrl.wire.weights import CHUNK_BYTES, PolicyState
+
+MEGABYTES, RECEIVERS = (1, 50, 500), (1, 8)
+TENSOR_BYTES = 16_000_000
+LEAST_ROUNDS, LEAST_SECONDS = 3, 1.0
+
+
+async def receive(way: str, address: str, name: str, key_file: str) -> None:
+    """Take weights until the sender says stop, and print the loop's longest stall in ms."""
+    route = Route(address, keys.ClientKeys.read(key_file) if key_file else None)
+    held, stalls = [None], [0.0]
+    if way == "raw":
+        socket = Socket.connect(address, name.encode(), route.keys)._socket
+        socket.send(b"ready")
+        while True:
+            if len(socket.recv(copy=False)) == 1:  # the mark that ends a round
+                socket.send(b"done")
+
+    async def tick() -> None:
+        while held[0] is None or held[0].weights:
+            started = time.perf_counter()
+            await asyncio.sleep(0.001)
+            stalls.append(time.perf_counter() - started - 0.001)
+
+    connection = Connection(partial(held.__setitem__, 0), lambda: None)
+    connection.uplink.envs = 1
+    await race(partial(connection.serve, route, name.encode()), tick)
+    print(1000 * max(stalls))
+
+
+def rounds() -> Iterator[int]:
+    started = time.perf_counter()
+    for number in count():
+        if number > LEAST_ROUNDS and time.perf_counter() > started + LEAST_SECONDS:
+            return
+        yield number
+
+
+async def send_weights(socket: Socket, weights: dict, names: list[bytes]) -> list[float]:
+    hub, versions, news = Hub(socket.send, print), {}, asyncio.Event()
+
+    def note(sender: bytes, message: Message) -> None:
+        hub.receive(sender, message)
+        versions[sender] = message["version"]
+
+    def exchange() -> None:
+        socket.drain(note)
+        hub.answer(0, 1)
+        news.set()
+
+    async def publish() -> None:
+        for version in rounds():
+            started = time.perf_counter()
+            hub.publish(PolicyState(weights, version))
+            exchange()
+            while any(versions.get(name) != version for name in names):
+                news.clear()
+                await news.wait()
+            seconds.append(time.perf_counter() - started)
+        hub.publish(PolicyState({}, version + 1))
+        exchange()
+        await asyncio.sleep(0.5)
+
+    seconds: list[float] = []
+    await race(partial(socket.read, exchange), publish)
+    return seconds
+
+
+async def send_raw(socket: Socket, weights: dict, names: list[bytes]) -> list[float]:
+    raw, seconds = socket._socket, []
+    views = [tensor.view(np.uint8) for tensor in weights.values()]
+    frames = [v[at : at + CHUNK_BYTES] for v in views for at in range(0, len(v), CHUNK_BYTES)]
+    ready = asyncio.Event()
+    greetings = []
+
+    def greet() -> None:  # in `read`, which also admits their keys
+        greetings.append(raw.recv_multipart())
+        if len(greetings) == len(names):
+            ready.set()
+
+    await race(partial(socket.read, greet), ready.wait)
+    for _ in rounds():
+        started = time.perf_counter()
+        for name, frame in product(names, [*frames, b"."]):
+            raw.send_multipart([name, frame], copy=False)
+        for _ in names:
+            raw.recv_multipart()
+        seconds.append(time.perf_counter() - started)
+    return seconds
+
+
+async def measure(way: str, weights: dict, receivers: int, files: list) -> tuple[float, float]:
+    """Seconds until all have one version, and the longest stall of any receiver's loop."""
+    names = [b"%d" % number for number in range(receivers)]
+    known = keys.ServerKeys.read(files[0], "actors") if files[0] else None
+    with closing(Socket.bind("tcp://127.0.0.1:*", known)) as socket, ExitStack() as stack:
+        children = []
+        for name in names:
+            command = [sys.executable, "-m", __spec__.name, way, socket.address, name, files[1]]
+            children.append(stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)))
+            stack.callback(children[-1].kill)
+        seconds = await (send_raw if way == "raw" else send_weights)(socket, weights, names)
+        stall = 0 if way == "raw" else max(float(child.stdout.read()) for child in children)
+    return median(seconds[1:]), stall
+
+
+def main() -> None:
+    print("| MB | Receivers | Link | GB/s in all | Raw frames | Share | Longest stall, ms |")
+    print("|---" * 7 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        links = {"plain": ["", ""], "CURVE": keys.generate(Path(folder), [], ["actor"])}
+        for size, receivers, link in product(MEGABYTES, RECEIVERS, links):
+            data = np.ones(size * 1_000_000 // 4, np.float32)
+            weights = dict(enumerate(np.array_split(data, -(-data.nbytes // TENSOR_BYTES))))
+            (ours, stall), (raw, _) = (
+                uvloop.run(measure(way, weights, receivers, links[link])) for way in ("ours", "raw")
+            )
+            rates = [f"{size * receivers / 1000 / seconds:.2f}" for seconds in (ours, raw)]
+            cells = [size, receivers, link, *rates, f"{raw / ours:.0%}", f"{stall:.0f}"]
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        uvloop.run(receive(*sys.argv[1:]))
+    else:
+        main()
