@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 WILDEST = 30  # standard deviations; a row that lies further out counts as if it were there
+LEAST_COUNT = 100  # of rows, before that can be judged
 
 
 class Moments(nn.Module):
@@ -27,7 +28,8 @@ class Moments(nn.Module):
     def update(self, rows: Tensor) -> None:
         deviations = rows.double() - self.mean
         if self._decay == 1:  # and one wild value would be remembered for good
-            limit = torch.where(self.variance > 0, WILDEST / self.scale, math.inf)
+            is_known = (self.variance > 0) & (self.count >= LEAST_COUNT)
+            limit = torch.where(is_known, WILDEST / self.scale, math.inf)
             deviations.clamp_(-limit, limit)
         share = len(rows) / self.count.mul_(self._decay).add_(len(rows))
         shift = deviations.mean(0)
