@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 import anyio
 
 from asyncrl.reporting.stats import Stats
+from asyncrl.settings import Settings
 
 FACTOR = 1.5  # of one change
 WORTHWHILE = 1.15  # what that many more actors must multiply the rate by
@@ -53,17 +54,17 @@ def _pays(fewer: int, low: Reading, more: int, high: Reading) -> bool:
 async def autoscale(
     scale: Callable[[int], Awaitable[None]],
     stats: Callable[[], Stats],
-    width: int,
+    settings: Callable[[], Settings],
     bounds: tuple[int, int],
     interval: float,
 ) -> NoReturn:
-    counts = search(stats().actors, *bounds)
+    counts = search(settings().actors, *bounds)
     actors = next(counts)
     while True:
-        if actors != stats().actors:
+        if actors != settings().actors:
             await scale(actors)
             await _read(stats, interval / 2, 0)  # the credit in hand distorts the first moments
-        least = LEAST_STEPS_PER_ENV * width * stats().actors
+        least = LEAST_STEPS_PER_ENV * settings().envs_per_actor * settings().actors
         actors = counts.send(await _read(stats, interval, least))
 
 

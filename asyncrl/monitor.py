@@ -1,17 +1,21 @@
 """What goes on beside a run: logging, callbacks, checkpoints and periodic evaluation."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from logging import getLogger
 from typing import Any, NamedTuple, Self
 
 import anyio
 import numpy as np
 
+from asyncrl.acting.evaluation import Evaluation
 from asyncrl.cluster.fleet import Fleet
 from asyncrl.envs.adapters import resolved
+from asyncrl.envs.source import is_left_open
+from asyncrl.errors import EnvError
 from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.reporting.sinks import Sink, TensorBoard, WeightsAndBiases
 from asyncrl.reporting.stats import Stats
@@ -38,6 +42,7 @@ class Monitor:
         self._limits: Mapping[str, Any] = {}
         self._saving = anyio.Lock()
         self._has_saved = False
+        self._spoiled = 0  # evaluations in a row, that a run's goal depends on
         self._evaluated_at = fleet.ledger.trained_steps
 
     @classmethod
@@ -92,10 +97,30 @@ class Monitor:
             return
         checkpoint = await fleet.archive.checkpoint()
         snapshot, episodes = (checkpoint.policy, checkpoint.version), logging.evaluation_episodes
-        result = await fleet.evaluate(snapshot, episodes, seed=EVALUATION_SEED, cut=True)
+        result = await self.tolerating(
+            fleet.evaluate(snapshot, episodes, seed=EVALUATION_SEED, cut=True), is_needed=False
+        )
         self._evaluated_at = checkpoint.about["trained_steps"]
-        fleet.ledger.evaluation_return = result.mean_return
-        await self.offer(checkpoint, Score(True, result.mean_return))
+        if result is not None:
+            fleet.ledger.evaluation_return = result.mean_return
+            await self.offer(checkpoint, Score(True, result.mean_return))
+
+    async def tolerating(
+        self, evaluation: Awaitable[Evaluation], is_needed: bool
+    ) -> Evaluation | None:
+        """None if an env failed. Playing that episode again would favour the short ones."""
+        retries = self.fleet.settings.supervision.retries
+        try:
+            result = await evaluation
+        except EnvError as error:
+            self._spoiled += is_needed
+            if not retries or is_left_open(error) or self._spoiled > retries:
+                self._spoiled = 0
+                raise
+            getLogger("asyncrl").warning("%r. That evaluation is skipped.", str(error))
+            return None
+        self._spoiled = 0
+        return result
 
     async def report(self) -> bool:
         """Log the statistics and call the callbacks. False if one of those asks to stop."""

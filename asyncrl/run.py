@@ -23,6 +23,7 @@ TRAINING_PER_EVALUATION = 3  # steps trained between evaluations, per step that 
 # Where training a step costs far more than playing one, that would be too long to wait.
 WAIT_PER_EVALUATION = 4  # seconds at most, per second that the last one took
 LEAST_WAIT = 1.0
+SPOILED_STEPS = 50_000  # that an evaluation which an env's fault has spoiled counts for
 
 
 @dataclass
@@ -163,11 +164,14 @@ class Run(Goal):
         at_once = fleet.source.is_async and stats.actors >= CONFIRMING_EPISODES
         screens = fleet.settings.reproducible or not (likely or at_once)
         for episodes in [SCREENING_EPISODES] * screens + [CONFIRMING_EPISODES]:
-            result = await fleet.evaluate((checkpoint.policy, checkpoint.version), episodes)
+            evaluation = fleet.evaluate((checkpoint.policy, checkpoint.version), episodes)
+            if (result := await monitor.tolerating(evaluation, is_needed=True)) is None:
+                return stats.trained_steps + SPOILED_STEPS
             if result.mean_return < self.until_return:
                 return stats.trained_steps + TRAINING_PER_EVALUATION * sum(result.lengths)
+            score = Score(True, result.mean_return)
         self._solution = checkpoint
-        await monitor.offer(checkpoint, Score(True, result.mean_return))
+        await monitor.offer(checkpoint, score)
         return None
 
 

@@ -178,10 +178,10 @@ class Trainer(EpisodeHost):
         require_int("maximum", maximum, minimum)
         require_actors(maximum)
         require_number("interval", interval, above=0)
-        width, bounds = self.settings.envs_per_actor, (int(minimum), int(maximum))
+        bounds = int(minimum), int(maximum)
         try:
             await self._open_supervisor.run(
-                partial(autoscale, self.scale, self.stats, width, bounds, interval)
+                partial(autoscale, self.scale, self.stats, lambda: self.settings, bounds, interval)
             )
         except UsageError:
             if not self._closed:

@@ -1,6 +1,7 @@
 """Training that goes on through faults."""
 
 import asyncio
+import itertools
 import os
 import signal
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from asyncrl import PPO, EnvError, Logging, Pool, ProcessError, Supervision, Trainer
+from asyncrl.cluster import supervised
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.checkpoint import Checkpoint
 from tests.test_failures import QUICK, changed, explode
@@ -91,9 +93,10 @@ async def test_a_resource_whose_env_fails_to_close_is_not_used_again():
         assert trainer.stats().restarts == 0
 
 
-async def test_a_process_that_keeps_dying_is_given_up(leftovers):
+async def test_a_process_that_keeps_dying_is_given_up(leftovers, monkeypatch):
+    monkeypatch.setattr(supervised, "SOUND_SECONDS", 0)  # so only its lack of progress tells
     left, rules = leftovers(), Supervision(retries=2)
-    dying = lambda: Faulty(lambda *_: os._exit(7), at=50)  # noqa: E731
+    dying = lambda: Faulty(lambda *_: os._exit(7), at=1)  # noqa: E731
     async with Trainer(dying, QUICK, processes=1, supervision=rules) as trainer:
         with pytest.raises(ProcessError, match="exited with status 7"):
             await trainer.run()
@@ -200,3 +203,51 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):
     assert "latest.safetensors: File too large" in error
     assert Checkpoint.read(tmp_path / "run").about["updates"] == int(updates)
     assert not list((tmp_path / "run").glob(".*"))
+
+
+async def test_rare_faults_among_an_actors_many_envs_do_not_set_it_aside():
+    lives = itertools.count()
+
+    def make():  # no episode ends any more after the first envs', as when a policy has learned
+        return Faulty(explode, at=30) if next(lives) <= 8 else long_one()
+
+    def long_one():
+        env = Faulty(explode, at=30)
+        env.length = 1000
+        return env
+
+    async with Trainer(make, QUICK, actors=1, envs_per_actor=8, processes=0) as trainer:
+        assert (await trainer.run(steps=3000)).restarts > 10
+
+
+async def test_scaling_a_pool_down_and_evaluating_keep_to_the_resources_that_work():
+    def make(resource):
+        return Slow(Counter() if resource > 1 else Faulty(explode, at=1))
+
+    async with Trainer(Pool(make, range(8)), QUICK, supervision=Supervision(retries=1)) as trainer:
+        training = asyncio.create_task(trainer.run())
+        await until(lambda: sum(actor.set_aside for actor in trainer.actor_stats()) == 2)
+        assert len((await trainer.evaluate(4)).returns) == 4
+        await trainer.scale(3)
+        assert [actor.error for actor in trainer.actor_stats()] == [None] * 3
+        trainer.stop()
+        assert balances(await training)
+
+
+async def test_an_evaluation_that_hangs_is_skipped_by_a_run_and_raised_by_evaluate(caplog):
+    hangs = 0
+
+    async def wait():
+        nonlocal hangs
+        hangs -= 1
+        await asyncio.sleep(100 * (hangs >= 0))
+
+    options = {"actors": 0, "supervision": Supervision(step_deadline=0.2)}
+    async with Trainer(lambda: Slow(Counter(), wait), QUICK, **options) as trainer:
+        hangs = 1
+        with pytest.raises(EnvError, match=r"a call took over 0\.2 s"):
+            await trainer.evaluate()
+        hangs, training = 1, asyncio.create_task(trainer.run(until_return=1))
+        await until(lambda: "That evaluation is skipped" in caplog.text)
+        await trainer.scale(4)
+        assert (await training).solved

@@ -131,15 +131,17 @@ class Crew:
 
     async def scale(self, actors: int, leases: Sequence[Lease] | None = None) -> None:
         """Return when the new actors' envs are built, or the leavers' envs closed."""
-        if leases is not None:
-            await (
-                self._staff.resized.wait()
-            )  # a cancelled call may still be closing their last envs
+        if leases is not None:  # a cancelled call may still be closing their last envs
+            await self._staff.resized.wait()
         self._uplink.envs = actors * self._config.width
         self._uplink.hello()
         self._staff.resize(actors, leases)  # which goes on if this call is cancelled
         done = self._staff.resized
         await (race(done.wait, self.wait_for_fault) if actors else done.wait())
+
+    async def sort(self, failing_last: bool) -> list[int]:
+        await self._staff.resized.wait()
+        return self._staff.sort(failing_last)
 
     async def configure(self, options: Options) -> None:
         self._staff.options.update(options)
@@ -194,8 +196,11 @@ class Crew:
 
     async def evaluate(self, job: EvaluationJob) -> Evaluation:
         self._evaluations += 1
+        deadline = self._config.supervision.step_deadline
         try:
-            return await replace(job, options=self._staff.options).run(self._runner.inline_seconds)
+            return await replace(job, options=self._staff.options, step_deadline=deadline).run(
+                self._runner.inline_seconds
+            )
         finally:
             self._evaluations -= 1
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import statistics
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,12 +13,14 @@ from asyncrl.arrays import Array
 from asyncrl.envs.adapters import Envs, Options
 from asyncrl.envs.board import Board
 from asyncrl.envs.pool import Lease
-from asyncrl.envs.source import EnvSource
+from asyncrl.envs.source import EnvSource, overdue
 from asyncrl.errors import EnvError, require_int
 from asyncrl.models.policy import Policy
 from asyncrl.serving.async_policy import OwnPolicy
 from asyncrl.serving.runner import INLINE_SECONDS
 from asyncrl.tasks import natively, task_group
+
+T = TypeVar("T")
 
 MAX_EPISODE_STEPS = 200_000
 
@@ -48,6 +51,7 @@ class EvaluationJob:
     options: Options = field(default_factory=dict)
     leases: Sequence[Lease] = ()  # if the envs come from a pool, one for each
     cut: bool = False  # whether an overlong episode is scored as it stands, or is an error
+    step_deadline: float | None = None  # seconds, for an async env
 
     def __post_init__(self) -> None:
         require_int("episodes", self.episodes)
@@ -77,7 +81,7 @@ class EvaluationJob:
             async with source.open(board, range(rows), self.options, leases) as envs:
                 for first in rounds:
                     mine = slice(first, first + at_once)
-                    await envs.reset(int(self.seed) + first, rows=self.episodes - first)
+                    await self._in_time(envs.reset(int(self.seed) + first, self.episodes - first))
                     await self._play(envs, board, server, returns[mine], lengths[mine])
 
         async with task_group() as group:
@@ -127,4 +131,15 @@ class EvaluationJob:
         if batch.state is not None:
             board.remember(np.arange(rows), batch.state[mine])
         actions = batch.actions[mine if self.source.batch_shape(rows) else mine.start]
-        return envs.finish(await envs.step(actions))
+        return envs.finish(await self._in_time(envs.step(actions)))
+
+    async def _in_time(self, call: Awaitable[T]) -> T:
+        if self.step_deadline is None or not self.source.is_async:
+            return await call
+        try:
+            async with asyncio.timeout(self.step_deadline) as timeout:
+                return await call
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            raise overdue(self.source.name, self.step_deadline) from None

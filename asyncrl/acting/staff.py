@@ -17,12 +17,14 @@ from asyncrl.acting.dispatcher import Dispatcher
 from asyncrl.acting.tally import Tally
 from asyncrl.arrays import Array
 from asyncrl.envs.pool import Lease
-from asyncrl.envs.source import blame, is_left_open
-from asyncrl.errors import EnvError, ObservationError
+from asyncrl.envs.source import blame, is_left_open, overdue
+from asyncrl.errors import ObservationError
 from asyncrl.tasks import natively
 
 ACTORS_PER_TURN = 4  # hired or dismissed; each builds or closes envs
-SOUND_STEPS = 1000  # of each env: like a whole episode, they show that a fault has passed
+# Steps that show that a fault has passed, as a whole episode does: of each env, or where episodes
+# are known to be able to end, of all of an actor's together.
+SOUND_STEPS, SOUND_STEPS_IN_ALL = 1000, 100
 CHECKS_PER_DEADLINE = 4
 STREAM_BITS = 32  # of one process; the number of its life goes above them
 
@@ -68,6 +70,16 @@ class Staff:
             while not (actor.is_idle or self.fatal):
                 await anyio.sleep(0.001)
 
+    def sort(self, failing_last: bool) -> list[int]:
+        """Choose who is dismissed first, which is the last. Returns each one's former position."""
+        order = sorted(
+            range(len(self.actors)),
+            key=lambda at: (self.actors[at] in self.failures) == failing_last,
+        )
+        self.actors = [self.actors[at] for at in order]
+        self.tally.reorder(order)
+        return order
+
     def forgive_the_sound(self) -> None:
         for actor in [actor for actor in self.failures if actor.fault is None]:
             if self._is_sound(actor):
@@ -105,8 +117,7 @@ class Staff:
                     step, checks = before.get(actor, (None, -1))
                     seen[actor] = (actor.step, checks + 1 if step is actor.step else 0)
                     if seen[actor][1] >= CHECKS_PER_DEADLINE:
-                        mend = "if that is normal, raise Supervision(step_deadline=)"
-                        actor.fail(EnvError(f"env {name}: a call took over {seconds:g} s; {mend}"))
+                        actor.fail(overdue(name, seconds))
 
     async def _resize(self, done: asyncio.Event) -> None:
         milestones = []
@@ -129,7 +140,7 @@ class Staff:
         leases = self._leases[position * each : (position + 1) * each]
         self.tally.hire(position, (config.life << STREAM_BITS) + self._next_number, slot)
         self.actors.append(actor)
-        self._group.start_soon(self._employ, actor, position, leases, self._begin(actor, leases))
+        self._group.start_soon(self._employ, actor, leases, self._begin(actor, leases))
         return actor
 
     def _dismiss(self) -> Actor:
@@ -160,7 +171,6 @@ class Staff:
     async def _employ(
         self,
         actor: Actor,
-        position: int,
         leases: Sequence[Lease],
         life: Callable[[], Coroutine[Any, Any, None]],
     ) -> None:
@@ -185,7 +195,7 @@ class Staff:
             await actor.rest(supervision.backoff(failures))
             if actor.is_leaving:
                 break
-            self.tally.carry_over(position)
+            self.tally.carry_over(self.actors.index(actor))
             life = self._begin(actor, leases)
         actor.built.set()
         actor.gone.set()
@@ -194,7 +204,7 @@ class Staff:
 
     def _is_sound(self, actor: Actor) -> bool:
         rows, collector = self._dispatcher.rows([actor.slot]), self._collector
-        return bool(
-            collector.finished[rows].any()
-            or collector.recorder.length_of(rows).max() >= SOUND_STEPS
-        )
+        lengths = collector.recorder.length_of(rows)
+        if collector.episodes and lengths.sum() >= SOUND_STEPS_IN_ALL:
+            return True
+        return bool(collector.finished[rows].any() or lengths.max() >= SOUND_STEPS)

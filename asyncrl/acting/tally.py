@@ -14,9 +14,8 @@ class Tally:
     def __init__(self, collector: Collector, width: int) -> None:
         self._collector = collector
         self._width = width
-        self._records = np.zeros(
-            0, ACTOR_RECORD
-        )  # as of each one's last life; `seconds` is its start
+        # As of each one's last life, and with its start as `seconds`.
+        self._records = np.zeros(0, ACTOR_RECORD)
         self.clock = Stopwatch()
 
     def hire(self, position: int, identity: int, slot: int) -> None:
@@ -27,6 +26,9 @@ class Tally:
         record = self._records[position]
         record["id"], record["slot"], record["envs"] = identity, slot, self._width
         record["seconds"] = self.clock.seconds
+
+    def reorder(self, former_positions: list[int]) -> None:
+        self._records[: len(former_positions)] = self._records[former_positions]
 
     def carry_over(self, position: int) -> None:
         """Keep what a life has done, before its rows go to the next."""

@@ -33,9 +33,9 @@ from asyncrl.trainer import Trainer
 from asyncrl.wire.addresses import checked
 from asyncrl.wire.connection import Route
 from asyncrl.wire.keys import ClientKeys
+from asyncrl.wire.visits import SILENCE_SECONDS
 
 USUAL_ADDRESS = "tcp://127.0.0.1:5556"
-SILENCE_SECONDS = 3.0
 SHOWN = ("actors", "steps", "trained_steps", "steps_per_second", "mean_return", "restarts")
 
 
@@ -158,10 +158,11 @@ def actor(
         route.address = checked(learner or USUAL_ADDRESS, keys is not None, listens=False)
     rules = Supervision(**{k: v for k, v in vars(supervision).items() if v is not None})
     wishes = Wishes(actors=actors, envs_per_actor=envs_per_actor, processes=0, supervision=rules)
-    visitor = Visitor(env, wishes, route)
+    log = Display().log
+    visitor = Visitor(env, wishes, route, lambda: log.info("joined", learner=route.address))
 
     async def act() -> None:
-        Display().log.info("joining", learner=route.address or f"of the job {job.job}")
+        log.info("joining", learner=route.address or f"of the job {job.job}")
         async with nullcontext() if job.redis is None else _following(visitor, job):
             await visitor.run()
 
@@ -200,9 +201,7 @@ def status(*, job: Job = JobFlags()) -> None:
 
     async def show() -> None:
         async with job.open() as directory:
-            members = await directory.members("learner") | await directory.members("actor")
-        if not members:
-            raise SettingsError(f"the job {job.job} has no live learner or actor")
+            members = await _members(directory, job)
         table = Table("name", "role", "host", *SHOWN, "address", box=None)
         for name, member in members.items():
             figures = [_shown(member.figures.get(key)) for key in SHOWN]
@@ -211,6 +210,12 @@ def status(*, job: Job = JobFlags()) -> None:
         Console(width=200).print(table)
 
     run_until_interrupted(show())
+
+
+async def _members(directory: Directory, job: JobFlags) -> dict[str, Member]:
+    if not (members := await directory.members("learner") | await directory.members("actor")):
+        raise SettingsError(f"the job {job.job} has no live learner or actor")
+    return members
 
 
 def _shown(figure: object) -> str:
@@ -239,7 +244,7 @@ def tell(
 
     async def send() -> None:
         async with job.open() as directory:
-            count = len(await directory.members("learner") | await directory.members("actor"))
+            count = len(await _members(directory, job))
             await directory.tell(command, actors or 0)
         print(f"Told the job {job.job} to {command}. It has {count} members.")
 

@@ -31,6 +31,10 @@ class Member:
     host: str = field(default_factory=socket.gethostname)
 
 
+class _Refused(SettingsError):
+    pass
+
+
 class Directory:
     def __init__(self, redis: "Redis", job: str) -> None:
         self._redis: Any = redis
@@ -103,7 +107,9 @@ class Directory:
                     if look_around is not None:
                         await look_around()
                     is_cut_off = False
-                except UnavailableError as error:
+                except (UnavailableError, _Refused) as error:
+                    if isinstance(error, _Refused) and self._last_order is None:
+                        raise  # it has never got in
                     if not is_cut_off:
                         logging.getLogger("asyncrl").warning("%s. Going on without it.", error)
                     orders, is_cut_off = [], True
@@ -144,6 +150,8 @@ def _reaching() -> Iterator[None]:
     try:
         yield
     except AuthenticationError:
-        raise SettingsError("Redis refused the user or the password in its URL") from None
+        raise _Refused("Redis refused the user or the password in its URL") from None
+    except TypeError:
+        raise SettingsError("the Redis URL has an option that redis-py doesn't know") from None
     except (RedisError, OSError) as error:
         raise UnavailableError(f"can't reach Redis ({type(error).__name__})") from None

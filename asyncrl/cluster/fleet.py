@@ -81,6 +81,7 @@ class Fleet:
         self._address = ""  # the learner's
         self._door: tuple[str, ServerKeys | None] | None = None  # for actors from outside
         self._is_acting = False
+        self._furthest = 0  # trained steps, at any learner's death
 
     @classmethod
     @asynccontextmanager
@@ -138,11 +139,9 @@ class Fleet:
         await gather(partial(self._connect, index, crew) for index, crew in enumerate(self._crews))
 
         await self._take_snapshot()
-        self.learner.supervise(self.ledger.write_off_learner, self._revive_learner)
+        self.learner.supervise(self._mourn_learner, self._revive_learner)
         for index, crew in children.items():
-            crew.supervise(
-                partial(self.ledger.write_off_crew, index), partial(self._revive_crew, index)
-            )
+            crew.supervise(partial(self._mourn_crew, index), partial(self._revive_crew, index))
 
     async def _open_crew(self, index: int, process: Process[Crew]) -> None:
         await process.open(
@@ -154,6 +153,18 @@ class Fleet:
             await crew.call(Crew.listen, address, self.settings.device)
         identity = self._blueprint.identity(index, self._lives[index])
         await crew.call(Crew.connect, Route(self._address), identity)
+
+    def _mourn_crew(self, index: int) -> bool:
+        """Write it off, and say whether it had done what there was to do."""
+        last = self.ledger.crews[index]
+        self.ledger.write_off_crew(index)
+        return last.steps > 0 or not (self._is_acting and self._roster.orders.get(index, [0])[0])
+
+    def _mourn_learner(self) -> bool:
+        """One that dies where the last did would do so again."""
+        furthest, self._furthest = self._furthest, max(self._furthest, self.ledger.trained_steps)
+        self.ledger.write_off_learner()
+        return self._furthest > furthest or not self._is_acting
 
     async def _revive_crew(self, index: int, process: Process[Crew]) -> None:
         dead = self._blueprint.identity(index, self._lives[index])
@@ -204,7 +215,8 @@ class Fleet:
             await self._roster.scale(actors)
         finally:
             self.settings = self.settings.with_actors(self._roster.actors)
-        await self._check_health()
+        if not self._is_acting:  # a run hears of it itself
+            await self._check_health()
 
     async def admit(self, address: str, keys: ServerKeys | None) -> str:
         if self.settings.reproducible or self.settings.model.is_custom:
@@ -290,6 +302,7 @@ class Fleet:
             await self.courier.pause(deliver=False)
             failures.append(error)
             await gather(partial(pause_crew, index, False) for index in range(len(self._crews)))
+        self.ledger.settle()
         if failures:
             raise failures[0]
         for crew in self._crews:  # a last step may have failed after the run had met its limit

@@ -101,6 +101,8 @@ class PooledRoster(Roster):
     async def scale(self, actors: int) -> None:
         async with self._turn:
             within_reach = sum(map(len, self._held.values())) + self.pool.free
+            if actors < self.actors:
+                await self._sort(failing_last=True)
             await super().scale(min(actors, within_reach // self._each))
 
     def close(self) -> None:
@@ -110,7 +112,16 @@ class PooledRoster(Roster):
 
     async def _make_room(self, resources: int) -> None:
         spared = min(math.ceil(resources / self._each), self.actors // SHARE_TO_LEND)
+        await self._sort(failing_last=False)
         await self._staff(max(self.actors - max(spared, 1), 0))
+
+    async def _sort(self, failing_last: bool) -> None:
+        """A resource may be what makes its actor fail. The last are the ones that are let go."""
+        for index, held in self._held.items():
+            with anyio.move_on_after(self._patience, shield=True):  # both must be sorted
+                order = await self._crews[index].call(Crew.sort, failing_last)
+                each, staffed = self._each, len(order) * self._each
+                held[:staffed] = [held[at * each + own] for at in order for own in range(each)]
 
     async def _fill(self, index: int, actors: int, leases: list[Lease] | None = None) -> None:
         held, needed = self._held.setdefault(index, []), actors * self._each

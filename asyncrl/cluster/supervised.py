@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
@@ -20,7 +21,7 @@ S = TypeVar("S")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
-SOUND_SECONDS = 10.0  # a process that lasted this long has shown that it can
+SOUND_SECONDS = 10.0  # a process that worked for this long has shown that it can
 
 
 class Supervised(Generic[S]):
@@ -33,7 +34,7 @@ class Supervised(Generic[S]):
     ) -> None:
         self._launch = launch
         self._rules = rules
-        self._on_death: Callable[[], None] = lambda: None
+        self._on_death: Callable[[], bool] = lambda: False
         self._revive: Callable[[Process[S]], Awaitable[None]] | None = None
         self._ready: Process[S] | None = None
         self._failure: AsyncRLError | None = None  # once it is given up
@@ -52,9 +53,9 @@ class Supervised(Generic[S]):
             group.cancel_scope.cancel()
 
     def supervise(
-        self, on_death: Callable[[], None], revive: Callable[[Process[S]], Awaitable[None]]
+        self, on_death: Callable[[], bool], revive: Callable[[Process[S]], Awaitable[None]]
     ) -> None:
-        """`revive` brings a new process to where the dead one was."""
+        """`on_death` says whether it had got anywhere, and `revive` brings a new one there."""
         self._on_death, self._revive = on_death, revive
 
     async def call(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
@@ -63,7 +64,7 @@ class Supervised(Generic[S]):
 
     async def persist(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
         """`call`, for one that lasts as long as a run."""
-        return await self._call(None, method, *arguments)
+        return await self._call(math.inf, method, *arguments)
 
     async def wait_for_failure(self) -> NoReturn:
         while self._failure is None:
@@ -76,7 +77,7 @@ class Supervised(Generic[S]):
         self.process.kill(cause)
 
     async def _call(
-        self, retries: int | None, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts
+        self, retries: float, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts
     ) -> R:
         for attempt in itertools.count():
             while (process := self._ready) is None or process.is_dead:
@@ -86,7 +87,7 @@ class Supervised(Generic[S]):
             try:
                 return await process.call(method, *arguments)
             except ProcessError:
-                if not process.is_dead or (retries and attempt >= retries):
+                if not process.is_dead or attempt > retries:
                     raise
         raise AssertionError("unreachable")
 
@@ -99,15 +100,16 @@ class Supervised(Generic[S]):
                     task_status.started()
                 error = await self._outlive(self.process, is_first=not life)
                 self._ready = None
-                self._on_death()
-            deaths = 1 if anyio.current_time() > started + SOUND_SECONDS else deaths + 1
-            if self._revive is not None and deaths <= self._rules.retries:
-                logging.getLogger("asyncrl").warning("%s. It is being replaced.", error)
-                await anyio.sleep(self._rules.backoff(deaths - 2) if deaths > 1 else 0)
-            if self._revive is None or deaths > self._rules.retries:
-                self._failure = error
-                self._announce()
-                return
+                is_sound = self._on_death() and anyio.current_time() > started + SOUND_SECONDS
+            deaths = 1 if is_sound else deaths + 1
+            if deaths > self._rules.retries or self._revive is None:
+                break
+            logging.getLogger("asyncrl").warning("%s. It is being replaced.", error)
+            await anyio.sleep(self._rules.backoff(deaths - 2) if deaths > 1 else 0)
+            if self._revive is None:  # it was killed meanwhile
+                break
+        self._failure = error
+        self._announce()
 
     async def _outlive(self, process: Process[S], is_first: bool) -> AsyncRLError:
         async def serve() -> NoReturn:

@@ -1,7 +1,9 @@
 """Actors that join a learner which didn't start them, and outlast its restarts."""
 
 import asyncio
+import logging
 import secrets
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -27,6 +29,7 @@ from asyncrl.wire.socket import Socket
 from asyncrl.wire.visits import new_name
 
 ASK_SECONDS, REPORT_SECONDS, FAREWELL_SECONDS = 1.0, 0.5, 5.0
+WARNING_SECONDS = 10.0
 
 
 async def ask_for_setup(route: Route) -> tuple[Spaces, Model]:
@@ -56,8 +59,11 @@ async def ask_for_setup(route: Route) -> tuple[Spaces, Model]:
 class Visitor:
     """One process's actors. It asks the learner for what a trainer would have told it."""
 
-    def __init__(self, env: str, wishes: Wishes, route: Route) -> None:
+    def __init__(
+        self, env: str, wishes: Wishes, route: Route, on_joined: Callable[[], object]
+    ) -> None:
         self.route = route
+        self._on_joined = on_joined
         self.latest = self._told = CrewReport()
         self._env = env
         self._wishes = wishes
@@ -94,7 +100,7 @@ class Visitor:
 
     async def _configure(self) -> tuple[CrewConfig, int]:
         source = await probe(self._env)  # so that a wrong name needn't wait for a learner
-        spaces, model = await ask_for_setup(self.route)
+        spaces, model = await self._ask()
         if model.critic == "central":
             source = await probe(self._env, central=True)
         if (source.spaces, source.spaces.masked) != (spaces, spaces.masked):
@@ -119,7 +125,31 @@ class Visitor:
         await crew.connect(self.route, new_name())
         await crew.resume()
         health = Health([Local(crew)], config.supervision)
-        await race(crew.wait_for_fault, partial(self._keep_reporting, crew, health))
+        self._on_joined()
+        reporting = partial(self._keep_reporting, crew, health)
+        await race(crew.wait_for_fault, reporting, partial(self._watch_learner, config))
+
+    async def _ask(self) -> tuple[Spaces, Model]:
+        seconds = WARNING_SECONDS
+        while True:
+            with anyio.move_on_after(seconds):
+                return await ask_for_setup(self.route)
+            cause = "it is down, or these keys are not among its actors'"
+            if self.route.address is None:
+                cause = "none is listed in Redis"
+            logging.getLogger("asyncrl").warning("Still waiting for the learner: %s.", cause)
+            seconds *= 2
+
+    async def _watch_learner(self, config: CrewConfig) -> NoReturn:
+        """When no steps are being made, see whether the learner is there and is still the same."""
+        while True:
+            steps = self.latest.steps
+            await anyio.sleep(WARNING_SECONDS)
+            if self.latest.steps == steps and await self._ask() != (
+                config.source.spaces,
+                config.model,
+            ):
+                raise SettingsError("the learner has other spaces or another model now; start anew")
 
     async def _keep_reporting(self, crew: Crew, health: Health) -> NoReturn:
         while True:

@@ -141,6 +141,11 @@ def blame(name: str, error: Exception) -> EnvError:
     return blamed
 
 
+def overdue(name: str, seconds: float) -> EnvError:
+    mend = "if that is normal, raise Supervision(step_deadline=)"
+    return EnvError(f"env {name}: a call took over {seconds:g} s; {mend}")
+
+
 def is_left_open(error: Exception) -> bool:
     return LEFT_OPEN in getattr(error, "__notes__", ())
 

@@ -16,9 +16,7 @@ from asyncrl.wire.codec import Message, as_json
 from asyncrl.wire.hub import Hub
 from asyncrl.wire.segments import Segments
 from asyncrl.wire.socket import Socket
-from asyncrl.wire.visits import is_name
-
-SILENCE_SECONDS = 3.0  # after which a peer's credit goes to the others
+from asyncrl.wire.visits import SILENCE_SECONDS, is_name
 
 
 class Door:

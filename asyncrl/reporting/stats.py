@@ -134,7 +134,7 @@ class Ledger:
         self._clock = Stopwatch()
         self._progress: deque[tuple[float, int]] = deque(maxlen=256)  # seconds, trained steps
         self._past = History()
-        self._lost_in_the_past = 0
+        self._lost = 0
         self.solved = False
         self.evaluation_return: float | None = None
         self.metrics = metrics or Metrics()
@@ -143,7 +143,7 @@ class Ledger:
         """Go on from a checkpoint. The steps that were pending then are lost."""
         accounted = trained_steps + sum(past.drop_reasons.values())
         self._past = replace(past, steps=max(past.steps, accounted))
-        self._lost_in_the_past = self._past.steps - accounted
+        self._lost = self._past.steps - accounted
         self._returns.extend(past.recent_returns)
         self._clock, self.evaluation_return = Stopwatch(past.seconds), past.evaluation_return
         for name, total in past.counters.items():
@@ -151,8 +151,8 @@ class Ledger:
 
     def recover(self, steps: int) -> None:
         """Take back some of the steps that `resume` counted as lost: they are held here again."""
-        steps = min(steps, self._lost_in_the_past)
-        self._lost_in_the_past -= steps
+        steps = min(steps, self._lost)
+        self._lost -= steps
         self._past = replace(self._past, steps=self._past.steps - steps)
 
     def history(self) -> History:
@@ -197,6 +197,7 @@ class Ledger:
 
     def note_learner(self, report: LearnerReport) -> None:
         if report.trained_steps < self._learner.trained_steps:  # a new learner has gone back
+            self._crashed = True
             self._progress = deque(
                 [(self._clock.seconds, report.trained_steps)], self._progress.maxlen
             )
@@ -228,6 +229,15 @@ class Ledger:
         self.write_off_crew(VISITORS)
         self._learner = replace(self._learner, pending_steps=0)
 
+    def settle(self) -> None:
+        """After a crash, count as lost what the survivors lack. Call this when nothing moves."""
+        if self._crashed:
+            self._crashed, stats = False, self.stats()
+            missing = stats.steps - stats.trained_steps - stats.pending_steps - stats.dropped_steps
+            unreported = max(self._lost - missing, 0)  # by a process that had delivered them
+            self._past = replace(self._past, steps=self._past.steps + unreported)
+            self._lost = missing + unreported
+
     def note_restart(self) -> None:
         self._past = replace(self._past, restarts=self._past.restarts + 1)
 
@@ -243,18 +253,12 @@ class Ledger:
         seconds = self._clock.seconds
         steps = self._past.steps + sum(crew.steps for crew in crews)
         pending = sum(crew.pending_steps for crew in crews) + learner.pending_steps
-        lost = self._lost_in_the_past
-        if self._crashed:
-            # A dead process can't be counted, so the survivors' counts define what went with it.
-            surviving = learner.trained_steps + pending + sum(drops.values())
-            steps = max(steps, surviving + lost)
-            lost = steps - surviving
         return Stats(
             steps=steps,
             trained_steps=learner.trained_steps,
             pending_steps=pending,
             dropped_steps=sum(drops.values()),
-            lost_steps=lost,
+            lost_steps=self._lost,
             updates=learner.updates,
             episodes=self._past.episodes + sum(crew.episodes for crew in crews),
             mean_return=statistics.fmean(self._returns) if self._returns else None,

@@ -11,6 +11,8 @@ from asyncrl.wire.codec import Message
 from asyncrl.wire.segments import Segments
 from asyncrl.wire.weights import PolicyState, to_chunks
 
+MOST_MARKS = 10_000  # of peers that have gone silent; the longest silent is forgotten
+
 
 @dataclass
 class _Peer:
@@ -71,6 +73,8 @@ class Hub:
         """Give a silent peer's credit to the others. It may come back."""
         if (peer := self._peers.pop(identity, None)) is not None:
             self._marks[identity] = peer.received
+        if len(self._marks) > MOST_MARKS:
+            del self._marks[next(iter(self._marks))]
 
     def publish(self, state: PolicyState) -> None:
         """Set the weights that the next `answer` serves. Their arrays must never change."""

@@ -1,7 +1,9 @@
-"""The names by which a learner knows the actors that join it from outside."""
+"""What a learner and the actors that join it from outside agree on."""
 
 import re
 import secrets
+
+SILENCE_SECONDS = 3.0  # after which either end takes the other for gone
 
 _NAME = re.compile(rb"@[0-9a-f]{32}")
 

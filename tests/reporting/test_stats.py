@@ -17,8 +17,10 @@ def test_the_ledger_balances_only_if_the_separate_counts_agree():
 def test_what_a_dead_process_held_is_lost():
     ledger = ledger_with(100)
     ledger.write_off_crew(0)
+    ledger.settle()
     assert (ledger.stats().lost_steps, ledger.stats().actors) == (10, 0)
     ledger.write_off_learner()
+    ledger.settle()
     assert ledger.stats().lost_steps == 40
     assert balances(ledger.stats())
 
