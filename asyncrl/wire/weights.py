@@ -67,10 +67,13 @@ class Assembler:
         """The weights, if this chunk completes them."""
         version, offset, data = chunk["version"], chunk["offset"], chunk.arrays["data"]
         if offset == 0:
-            self._listing, self._data = chunk.json, np.empty(chunk["size"], np.uint8)
+            is_whole = len(data) == chunk["size"]
+            self._listing = chunk.json
+            self._data = data if is_whole else np.empty(chunk["size"], np.uint8)
         elif (version, offset) != self._expected:
             return None
-        self._data[offset : offset + len(data)] = data
+        if self._data is not data:
+            self._data[offset : offset + len(data)] = data
         self._expected = (version, offset + len(data))
         if self._expected[1] < len(self._data):
             return None

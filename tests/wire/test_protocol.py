@@ -121,6 +121,22 @@ def test_a_link_that_drops_and_repeats_loses_and_duplicates_nothing(seed, monkey
     assert all((received.weights["w"] == received.version).all() for received in adopted)
 
 
+def test_among_many_peers_a_message_costs_one_grant_and_new_credit_reaches_all():
+    sent = []
+    hub = Hub(lambda message, to: sent.append(to), None)
+    hello = Message("hello", {"envs": 1, "sent": 0, "acknowledged": 0, "version": -1, "pull": 0})
+    for number in range(100):
+        hub.receive(b"%d" % number, hello)
+    for credit, speaker, grants in [(1000, None, 100), (500, b"7", 1), (900, None, 100)]:
+        sent.clear()
+        if speaker:
+            hub.receive(speaker, hello)
+        hub.answer(credit, 8)
+        assert len(sent) == grants
+    hub.shelve(b"7")
+    assert hub.envs == 99
+
+
 def test_credit_is_shared_by_env_count_and_one_snapshot_is_in_flight_at_most():
     sent = []
     hub = Hub(lambda message, to: sent.append((to, message)), None)
