@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import anyio
 import numpy as np
@@ -15,11 +15,12 @@ import numpy as np
 from asyncrl.acting.crew import Crew
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.cluster.archive import Archive
-from asyncrl.cluster.blueprint import NICENESS, Blueprint
+from asyncrl.cluster.blueprint import Blueprint
 from asyncrl.cluster.health import Health
-from asyncrl.cluster.process import Local, Process, Service
+from asyncrl.cluster.process import Local, Service
 from asyncrl.cluster.roster import PooledRoster, Roster
 from asyncrl.cluster.supervised import Supervised
+from asyncrl.cluster.wiring import Wiring
 from asyncrl.envs.adapters import Options
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.registry import export_registry
@@ -50,6 +51,7 @@ class Fleet:
     archive: Archive
     desk: Desk
     courier: Courier
+    _wiring: Wiring
 
     def __init__(
         self,
@@ -71,17 +73,10 @@ class Fleet:
         self.ledger = Ledger(self._blueprint.crews, metrics)
         self._crews: list[Local[Crew] | Supervised[Crew]] = []
         self._staffed: list[Service[Crew]] = []  # those that may have actors
-        self._lives = [0] * self._blueprint.crews
         basics = (self._staffed, settings.limits.unresponsive, self._note_crew)
         each = source.builds(settings.envs_per_actor)
         self._roster = Roster(*basics) if pool is None else PooledRoster(*basics, pool, each)
         self._health = Health(self._crews, settings.supervision)
-        self._registry = export_registry() if settings.processes else []
-        self._options: dict[str, Any] = {}
-        self._address = ""  # the learner's
-        self._door: tuple[str, ServerKeys | None] | None = None  # for actors from outside
-        self._is_acting = False
-        self._furthest = 0  # trained steps, at any learner's death
 
     @classmethod
     @asynccontextmanager
@@ -110,6 +105,8 @@ class Fleet:
         self.learner = await stack.enter_async_context(
             Supervised.open(blueprint.launch_learner, rules)
         )
+        registry = export_registry() if self.settings.processes else []
+        self._wiring = Wiring(blueprint, self.learner, self._roster, self.ledger, registry)
         self.local = await stack.enter_async_context(Crew.open(blueprint.crew(0)))
         self._crews.append(Local(self.local))
         self.desk = Desk(self.local.policy, self.settings.limits, self._why_not_record())
@@ -122,75 +119,23 @@ class Fleet:
         self._staffed += self._crews[: self.settings.processes + 1]
 
     async def _start(self, start: Checkpoint | None) -> None:
+        wiring = self._wiring
         children = {i: crew for i, crew in enumerate(self._crews) if isinstance(crew, Supervised)}
 
         async def build_envs() -> None:  # while the learner imports torch
-            await gather(partial(self._open_crew, i, c.process) for i, c in children.items())
+            await gather(partial(wiring.open_crew, i, c.process) for i, c in children.items())
             await self.scale(self.settings.actors)
 
-        config = self._blueprint.learner
-        await gather([partial(self.learner.process.open, Learner.open, config, []), build_envs])
+        await gather([partial(wiring.open_learner, self.learner.process), build_envs])
         self.archive = Archive(self.learner, self.ledger, self.source, self.settings, self.snapshot)
         if start is not None:
             await self.archive.resume(start)
             await self.note_learner()
-        self._address, device = await self.learner.call(Learner.start)
-        self.settings = replace(self.settings, device=device)
-        await gather(partial(self._connect, index, crew) for index, crew in enumerate(self._crews))
-
+        await wiring.start_learner(self.learner)
+        self.settings = replace(self.settings, device=wiring.device)
+        await gather(partial(wiring.connect, index, crew) for index, crew in enumerate(self._crews))
         await self._take_snapshot()
-        self.learner.supervise(self._mourn_learner, self._revive_learner)
-        for index, crew in children.items():
-            crew.supervise(partial(self._mourn_crew, index), partial(self._revive_crew, index))
-
-    async def _open_crew(self, index: int, process: Process[Crew]) -> None:
-        await process.open(
-            Crew.open, self._blueprint.crew(index, self._lives[index]), self._registry
-        )
-
-    async def _connect(self, index: int, crew: Service[Crew]) -> None:
-        if (address := self._blueprint.server_address(index)) is not None:
-            await crew.call(Crew.listen, address, self.settings.device)
-        identity = self._blueprint.identity(index, self._lives[index])
-        await crew.call(Crew.connect, Route(self._address), identity)
-
-    def _mourn_crew(self, index: int) -> bool:
-        """Write it off, and say whether it had done what there was to do."""
-        last = self.ledger.crews[index]
-        self.ledger.write_off_crew(index)
-        return last.steps > 0 or not (self._is_acting and self._roster.orders.get(index, [0])[0])
-
-    def _mourn_learner(self) -> bool:
-        """One that dies where the last did would do so again."""
-        furthest, self._furthest = self._furthest, max(self._furthest, self.ledger.trained_steps)
-        self.ledger.write_off_learner()
-        return self._furthest > furthest or not self._is_acting
-
-    async def _revive_crew(self, index: int, process: Process[Crew]) -> None:
-        dead = self._blueprint.identity(index, self._lives[index])
-        self._lives[index] += 1
-        self.ledger.note_restart()
-        await self.learner.call(Learner.dismiss, dead)
-        await self._open_crew(index, process)
-        await process.call(Crew.configure, self._options)
-        await process.call(Crew.scale, *self._roster.orders.get(index, (0, None)))
-        await race(partial(self._connect, index, process), self.learner.wait_for_failure)
-        self.ledger.note_crew(index, await process.call(Crew.report))
-        if self._is_acting:
-            await process.call(Crew.resume)
-
-    async def _revive_learner(self, process: Process[Learner]) -> None:
-        self.ledger.note_restart()
-        await process.open(
-            Learner.open, replace(self._blueprint.learner, address=self._address), []
-        )
-        await self.archive.revive(process)
-        await process.call(Learner.start)
-        if self._door is not None:
-            await process.call(Learner.admit, *self._door)
-        self.ledger.note_learner(await process.call(Learner.report))
-        if self.courier.is_used:
-            process.place(NICENESS // 2, None)
+        wiring.supervise(self.archive, children)
 
     async def _take_snapshot(self) -> None:
         if self.settings.supervision.retries:
@@ -204,9 +149,9 @@ class Fleet:
 
     async def _carry_episodes(self) -> None:
         await self.courier.wait_until_used()
-        self.learner.process.place(NICENESS // 2, None)  # the application has requests to answer
+        self._wiring.put_requests_first()
         self.local.keep_fresh()
-        await self.courier.serve(Route(self._address), self._blueprint.identity("episodes"))
+        await self.courier.serve(Route(self._wiring.address), self._blueprint.identity("episodes"))
 
     async def scale(self, actors: int) -> None:
         if actors:
@@ -215,7 +160,7 @@ class Fleet:
             await self._roster.scale(actors)
         finally:
             self.settings = self.settings.with_actors(self._roster.actors)
-        if not self._is_acting:  # a run hears of it itself
+        if not self._wiring.is_acting:  # a run hears of it itself
             await self._check_health()
 
     async def admit(self, address: str, keys: ServerKeys | None) -> str:
@@ -223,10 +168,10 @@ class Fleet:
             raise UsageError(
                 "actors from outside can't join a reproducible run, nor one with your own module"
             )
-        if self._door is not None:
-            raise UsageError(f"this trainer admits actors at {self._door[0]} already")
+        if self._wiring.door is not None:
+            raise UsageError(f"this trainer admits actors at {self._wiring.door[0]} already")
         bound = await self.learner.call(Learner.admit, address, keys)
-        self._door = bound, keys
+        self._wiring.door = bound, keys
         return bound
 
     async def configure(self, options: Options) -> None:
@@ -238,7 +183,7 @@ class Fleet:
             )
         for crew in reversed(self._crews):  # options that can't travel then change nothing
             await crew.call(Crew.configure, options)
-        self._options.update(options)
+        self._wiring.options.update(options)
 
     async def wait_until_trained(self, steps: float) -> None:
         while self.ledger.trained_steps < steps:
@@ -261,7 +206,7 @@ class Fleet:
                 await self._take_snapshot()
                 took = anyio.current_time() - started
 
-        self._is_acting = True
+        self._wiring.is_acting = True
         self.courier.resume()
         calls: list[Callable[[], Awaitable[object]]] = [keep_snapshots]
         calls += [partial(follow, self.note_learner), partial(follow, self._check_health)]
@@ -278,7 +223,7 @@ class Fleet:
         With `restore`, the learner goes back to that checkpoint.
         """
         failures: list[ProcessError] = []
-        self._is_acting = False
+        self._wiring.is_acting = False
 
         async def pause_crew(index: int, deliver: bool) -> None:
             try:
