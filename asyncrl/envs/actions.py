@@ -108,10 +108,8 @@ class Actions:
         """One action per row. Nested ones are dicts and tuples in an array of objects."""
         if not self._as_objects:
             return self.parts[0].fit(samples)
-        table = samples.reshape(len(samples), -1)
         arrays: dict[Path, Any] = {}
-        for part in self.parts:
-            fitted = part.fit(table[:, part.columns])
+        for part, fitted in zip(self.parts, self.fields_of(samples).values(), strict=True):
             arrays[part.path] = list(
                 map(np.asarray, fitted) if _is_scalar_box(part.space) else fitted
             )

@@ -150,8 +150,10 @@ def one_observation(layout: Layout, observation: Any, mask: Any = None) -> Field
 
 
 def checked_reward(reward: object, step: Any) -> tuple[float, int | None]:
-    number = reward if type(reward) is float else math.nan
-    if type(reward) is not float:
+    number = math.nan
+    if type(reward) is float:
+        number = reward
+    else:
         with suppress(ObservationError, OverflowError):
             number = one_number("reward", reward)
     if not abs(number) <= LARGEST_REWARD:

@@ -148,11 +148,10 @@ class Learner:
         marks: Mapping[bytes, int],
     ) -> None:
         """Go on from a checkpoint, with its trained steps and updates. Call this before `start`."""
-        self._version, self._first_version = version - 1, version
         self._trainee.trained_steps, self._trainee.updates = counts
         self._hub.inherit(marks)
         self._trainee.load(tensors)
-        self._publish()
+        self._begin_versions(version)
 
     async def save_replay(self, path: Path, stamp: str) -> None:
         if self._trainee.replay is not None:
@@ -183,11 +182,8 @@ class Learner:
         if self._door is not None:
             self._door.drain()
             if self._hub.newest_elsewhere >= self._first_version:  # an earlier learner's
-                self._first_version = after_a_restart(
-                    max(self._hub.newest_elsewhere, self._version)
-                )
-                self._version = self._first_version - 1
-                self._publish()
+                newest = max(self._hub.newest_elsewhere, self._version)
+                self._begin_versions(after_a_restart(newest))
         self._plan = self._config.algorithm.plan(max(self._hub.envs, 1), self._config.model)
         batches = 1 if self._config.lockstep else CREDIT_IN_BATCHES
         credit = batches * self._plan.batch_size - self._intake.ready
@@ -210,6 +206,10 @@ class Learner:
         if is_due or self._config.lockstep:
             self._publish()
         self._update_seconds += time.perf_counter() - started
+
+    def _begin_versions(self, first: int) -> None:
+        self._version, self._first_version = first - 1, first
+        self._publish()
 
     def _publish(self) -> None:
         self._version, self._unpublished = self._version + 1, 0

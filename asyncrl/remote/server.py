@@ -80,9 +80,8 @@ class Server:
                 client = _client_of(request)
                 if (client, number) in self._tasks:
                     return
-                if (
-                    reply := self._receipts.recall(client, number, request["answered"])
-                ) is not None:
+                reply = self._receipts.recall(client, number, request["answered"])
+                if reply is not None:
                     self._answer(sender, request, reply, None)
                     return
                 owner = client

@@ -179,8 +179,11 @@ class Ledger:
     def start_run(self) -> None:
         self.solved = False
         self._clock.start()
+        self._measure_rate_from(self._learner.trained_steps)
+
+    def _measure_rate_from(self, trained_steps: int) -> None:
         self._progress.clear()
-        self._progress.append((self._clock.seconds, self._learner.trained_steps))
+        self._progress.append((self._clock.seconds, trained_steps))
 
     def end_run(self) -> None:
         self._clock.stop()
@@ -198,9 +201,7 @@ class Ledger:
     def note_learner(self, report: LearnerReport) -> None:
         if report.trained_steps < self._learner.trained_steps:  # a new learner has gone back
             self._crashed = True
-            self._progress = deque(
-                [(self._clock.seconds, report.trained_steps)], self._progress.maxlen
-            )
+            self._measure_rate_from(report.trained_steps)
         elif report.trained_steps > self._learner.trained_steps and self._clock.is_running:
             now, progress = self._clock.seconds, self._progress
             progress.append((now, report.trained_steps))
