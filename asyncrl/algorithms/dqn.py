@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from asyncrl.models.action_values import QNetwork
 
 # A high rate finds a good policy soon, and a low one keeps it.
-USUAL_RATE, LARGE_NETWORK_RATE = Schedule({0: 1e-3, 200_000: 1e-4}), 1e-4
+USUAL_RATE, LARGE_NETWORK_RATE = Schedule({0: 1e-3, 200_000: 1e-4, 400_000: 2e-5}), 1e-4
 USUAL_EPSILON = Schedule({0: 1.0, 50_000: 0.01})
 
 

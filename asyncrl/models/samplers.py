@@ -17,6 +17,7 @@ LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 FORBIDDEN = -1e30
 LOG_STD_RANGE = (-10.0, 2.0)  # of a squashed head
 STEERING = ("epsilon", "epsilon_spread")  # the weights that `steer` reads
+PERSISTENCE, REMEMBERED_LOTS = 2 / 3, 4093  # the chance at an epsilon of 1; a prime
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # the fractions of its multiples are spread evenly
 
 
@@ -116,11 +117,21 @@ class SquashedDice(Dice):
 
 
 class GreedyDice(Dice):
-    """Takes the action of the highest value, or with a chance of epsilon, any allowed one."""
+    """Takes the action of the highest value, or with a chance of epsilon, any allowed one.
+
+    An env's random choice tends to last while epsilon is high, since dithering at every step goes
+    nowhere (Dabney et al. 2021, "Temporally-extended epsilon-greedy exploration").
+    """
 
     _epsilon: Array | float = 0.0
+    _streams: Array | None = None
+
+    def __init__(self, actions: Actions, sampler: Sampler, seed: int | None) -> None:
+        super().__init__(actions, sampler, seed)
+        self._lots = self._rng.random(REMEMBERED_LOTS)  # the last of each stream
 
     def steer(self, weights: Mapping[str, Array], streams: Array | None) -> None:
+        self._streams = streams
         if self._sampler.argmax or self._sampler.epsilon:
             self._epsilon = self._sampler.epsilon
             return
@@ -141,13 +152,21 @@ class GreedyDice(Dice):
         if explore is not None:
             wanders &= explore[:, 0] > 0
         if np.count_nonzero(wanders):
-            lots: Array = self._rng.random(size=(len(best), parameters.shape[1]))
-            chosen = np.where(
-                wanders, (lots if allowed is None else lots + allowed).argmax(1), best
-            )
+            place = (self._draw_lots(len(best)) * options).astype(best.dtype)
+            if allowed is not None:  # among the allowed
+                place = (allowed.cumsum(1) > place[:, None]).argmax(1)
+            chosen = np.where(wanders, place, best)
         by_lot = epsilon / options
         log_probs = np.log(np.where(chosen == best, 1 - epsilon + by_lot, by_lot))
         return chosen, log_probs, self._actions.from_samples(chosen)
+
+    def _draw_lots(self, rows: int) -> Array:
+        lots: Array = self._rng.random(rows)
+        if self._streams is not None:
+            slots = self._streams % REMEMBERED_LOTS
+            lasts = self._rng.random(rows) < PERSISTENCE * self._epsilon
+            lots = self._lots[slots] = np.where(lasts, self._lots[slots], lots)
+        return lots
 
 
 DICE: dict[Head, type[Dice]] = {
