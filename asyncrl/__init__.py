@@ -34,7 +34,7 @@ from asyncrl.models.batch import Batch, ReplayBatch
 from asyncrl.models.checkpoint import load
 from asyncrl.models.config import Model
 from asyncrl.models.samplers import Sampler
-from asyncrl.options import Limits, Logging, Supervision
+from asyncrl.options import Limits, Logging, Rank, Ray, Supervision
 from asyncrl.remote.client import Client, connect
 from asyncrl.reporting.stats import ActorStats, Stats
 from asyncrl.serving.async_policy import AsyncPolicy
@@ -74,6 +74,8 @@ __all__ = [
     "PolicyState",
     "Pool",
     "ProcessError",
+    "Rank",
+    "Ray",
     "ReplayBatch",
     "SACAgent",
     "Sampler",

@@ -35,7 +35,7 @@ from asyncrl.files import PathLike
 from asyncrl.models.checkpoint import ACTING, TARGET, Checkpoint, Place
 from asyncrl.models.config import Model, as_model
 from asyncrl.models.policy import Policy
-from asyncrl.options import Logging
+from asyncrl.options import Logging, Rank
 from asyncrl.reporting.stats import Stats
 from asyncrl.run import Goal
 from asyncrl.trainer import Trainer
@@ -78,8 +78,6 @@ class _TrainingAgent(BaseAgent):
         seed: int | None = None,
         device: str = "auto",
     ) -> None:
-        if (rank, world_size) != (0, 1):
-            raise SettingsError("there is one learner, so rank must be 0 and world_size 1")
         if env_num is not None:
             require_int("env_num", env_num)
         if algorithm is not None:
@@ -89,6 +87,7 @@ class _TrainingAgent(BaseAgent):
         self._env_num = env_num
         self._logging = Logging(wandb=use_wandb, tensorboard=use_tensorboard)
         self._keywords: dict[str, Any] = {"run_dir": run_dir, "seed": seed, "device": device}
+        self._keywords["learners"] = Rank(rank, world_size)
         self._checkpoint: Checkpoint | None = None
         self._policy: Policy | None = None
         self._state: Array | None = None
@@ -206,7 +205,8 @@ class _TrainingAgent(BaseAgent):
         """The checkpoint, which before any training has the initial weights."""
 
         async def initialise() -> None:
-            async with self._trainer(actors=0, processes=0, seed=self._keywords["seed"]) as trainer:
+            seed = self._keywords["seed"]
+            async with self._trainer(actors=0, processes=0, learners=1, seed=seed) as trainer:
                 await self._take_over(trainer)
 
         if self._checkpoint is None:

@@ -1,8 +1,10 @@
 """A trainer's keywords that come in groups."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from asyncrl.errors import SettingsError, require_int, require_number, require_one_of
 from asyncrl.reporting.stats import Stats
@@ -100,6 +102,63 @@ class Logging:
             if not isinstance(items, list | tuple) or not all(map(fits, items)):
                 raise SettingsError(f"{name} must be a list of {what}, not {items!r:.80}")
             object.__setattr__(self, name, tuple(items))
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One of `world_size` trainers whose learners train one policy. See docs/learners.md."""
+
+    rank: int
+    world_size: int
+    address: str = ""  # HOST:PORT on the machine of rank 0; by default, as torchrun sets it
+
+    def __post_init__(self) -> None:
+        require_int("world_size", self.world_size)
+        require_int("rank", self.rank, 0)
+        if self.rank >= self.world_size:
+            raise SettingsError(
+                f"rank must be below world_size ({self.world_size}), not {self.rank}"
+            )
+        host, port = (
+            os.environ.get("MASTER_ADDR", "127.0.0.1"),
+            os.environ.get("MASTER_PORT", 29500),
+        )
+        object.__setattr__(self, "address", self.address or f"{host}:{port}")
+        found = re.fullmatch(r"[\w.-]+:(\d{1,5})", str(self.address), re.ASCII)
+        if found is None or not 0 < int(found[1]) < 65536:
+            raise SettingsError(
+                f"a rank's address is like 10.0.0.1:29500, not {self.address!r:.80}"
+            )
+
+    @classmethod
+    def from_torchrun(cls) -> Self | None:
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            return None
+        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ray:
+    """Places a trainer's processes on a Ray cluster. docs/ray.md describes each field."""
+
+    address: str = "auto"
+    actor_options: Mapping[str, Any] = field(default_factory=dict)  # for Ray's `.options()`
+    learner_options: Mapping[str, Any] = field(default_factory=dict)
+    patience: float = 300.0  # seconds for the cluster to find room for a process
+
+    def __post_init__(self) -> None:
+        require_number("patience", self.patience, above=0)
+        if not isinstance(self.address, str) or self.address.partition("://")[0] in (
+            "ray",
+            "local",
+        ):
+            raise SettingsError(
+                f"address must be 'auto' or a cluster's HOST:PORT, not {self.address!r:.80}; "
+                "a trainer runs on one of the cluster's machines"
+            )
+        for name in ("actor_options", "learner_options"):
+            if not isinstance(options := getattr(self, name), Mapping):
+                raise SettingsError(f"{name} must be like {{'num_cpus': 2}}, not {options!r:.80}")
 
 
 def _own_cpus() -> set[int]:

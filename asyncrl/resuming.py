@@ -7,6 +7,7 @@ from asyncrl.files import PathLike
 from asyncrl.models.checkpoint import LATEST, Checkpoint
 from asyncrl.models.config import Model
 from asyncrl.run_folder import RunFolder
+from asyncrl.settings import Wishes
 
 Resume = bool | PathLike | Checkpoint
 
@@ -39,6 +40,14 @@ def starting_point(
         start = replace(start, about={**start.about, "run_id": None})
     folder.rewind(start.about.get("trained_steps", 0) if start else 0)
     return start
+
+
+def as_follower(wishes: Wishes, resume: Resume) -> tuple[Wishes, Resume]:
+    """Only rank 0 writes. The others read its checkpoint if they can, for the settings in it."""
+    if resume is True and wishes.run_dir is not None:
+        resume = wishes.run_dir if (wishes.run_dir / LATEST).exists() else False
+    logging = replace(wishes.logging, tensorboard=False, wandb=False)
+    return replace(wishes, run_dir=None, logging=logging), resume
 
 
 def on_env(start: Checkpoint, env_id: str | None, is_same_run: bool) -> Checkpoint:

@@ -11,7 +11,6 @@ import anyio
 
 from asyncrl.cluster.fleet import Fleet
 from asyncrl.errors import UsageError, require_int, require_number
-from asyncrl.learning.learner import Learner
 from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.monitor import Monitor, Score
 from asyncrl.reporting.stats import Stats
@@ -132,7 +131,7 @@ class Run(Goal):
         fleet, ledger = monitor.fleet, monitor.fleet.ledger
 
         async def train(steps: int | None) -> None:
-            await fleet.learner.persist(Learner.train, ledger.trained_steps + (steps or math.inf))
+            await fleet.train(ledger.trained_steps + (steps or math.inf))
 
         async def evaluate_beside() -> None:
             while True:

@@ -13,15 +13,22 @@ from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.source import EnvSource
-from asyncrl.errors import SettingsError, require_instance, require_int, require_one_of
+from asyncrl.errors import (
+    SettingsError,
+    require_instance,
+    require_int,
+    require_number,
+    require_one_of,
+)
 from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.models.config import Model
-from asyncrl.options import Limits, Logging, Supervision
+from asyncrl.options import Limits, Logging, Rank, Ray, Supervision
 
 DEFAULT_ENVS = 64
 REPLAY_ENVS = 8  # with replay the learner sets the pace, and fewer envs finish episodes sooner
 MAX_DEFAULT_PROCESSES = 8
 MAX_ACTORS = 1_000_000
+MAX_LEARNERS = 256
 
 Transport = Literal["ipc", "tcp"]
 Inference = Literal["local", "central"]
@@ -38,6 +45,9 @@ class Settings:
     actors: int
     envs_per_actor: int
     processes: int
+    learners: int  # of its own
+    rank: Rank | None  # among other trainers
+    launcher: Ray | None
     device: str
     seed: int
     run_dir: Path | None
@@ -53,8 +63,10 @@ class Settings:
     def describe(self) -> dict[str, Any]:
         """As plain data, laid out like a configuration file."""
         names = ("actors", "envs_per_actor", "processes", "device", "seed", "reproducible")
+        learners = {"learners": self.learners} if self.learners > 1 else {}
         return {
             **{name: getattr(self, name) for name in ("env", *names, "transport", "inference")},
+            **learners,
             **describe_algorithm(self.algorithm),
             "model": {k: v for k, v in self.model.describe().items() if k != "head"},
             "limits": dict(vars(self.limits)),
@@ -79,6 +91,8 @@ class Wishes:
     actors: int | None = None
     envs_per_actor: int | None = None
     processes: int | None = None
+    learners: int | Rank = 1
+    launcher: Ray | None = None
     device: str = "auto"
     seed: int | None = None
     run_dir: Path | None = None
@@ -111,9 +125,42 @@ class Wishes:
         require_one_of("reproducible", self.reproducible, (True, False))
         if (self.logging.tensorboard or self.logging.wandb) and self.run_dir is None:
             raise SettingsError("TensorBoard and Weights & Biases need a run_dir to write to")
+        if not isinstance(self.learners, Rank):
+            require_int("learners", self.learners)
+            require_number("learners", self.learners, 1, MAX_LEARNERS)
+        if self.reproducible and self._has_several_learners:
+            raise SettingsError("a reproducible run has one learner")
+        if self.launcher is not None:
+            require_instance("launcher", self.launcher, Ray)
+            for is_set, what in (
+                (self.inference == "central", "central inference"),
+                (self.limits.serial_builds, "serial_builds"),
+                (self.limits.pinned_cpus, "a list of cpus"),
+                (self.rank, "a rank among trainers"),
+            ):
+                if is_set:
+                    raise SettingsError(f"{what} is for processes on this machine, and not on Ray")
+
+    @property
+    def rank(self) -> Rank | None:
+        own = self.learners
+        return own if isinstance(own, Rank) and own.world_size > 1 else None
+
+    @property
+    def _has_several_learners(self) -> bool:
+        return self.rank is not None or self._own_learners > 1
+
+    @property
+    def _own_learners(self) -> int:
+        return 1 if isinstance(self.learners, Rank) else int(self.learners)
 
     def settle(
-        self, source: EnvSource, pool: Pool | None, model: Model, start: Checkpoint | None
+        self,
+        source: EnvSource,
+        pool: Pool | None,
+        model: Model,
+        start: Checkpoint | None,
+        cluster_cpus: int | None = None,
     ) -> Settings:
         for need in ("actors", "processes", "reproducible"):
             if getattr(self, need):
@@ -131,7 +178,15 @@ class Wishes:
         if start is not None:
             start.require_head(head_for(algorithm))
         envs, cores = DEFAULT_ENVS, self.limits.cores  # the learner's too, since actors are niced
+        if cluster_cpus is not None:
+            cores = max(cluster_cpus - self._own_learners, 1)
         if isinstance(algorithm, OffPolicy):
+            if self._has_several_learners:
+                name = type(algorithm).__name__
+                raise SettingsError(
+                    f"{name} has one replay buffer, and so one learner; "
+                    "PPO and IMPALA can have several"
+                )
             algorithm.require_for(
                 source.spaces, model, start.about.get("algorithm", {}) if start else {}
             )
@@ -150,11 +205,14 @@ class Wishes:
             actors=0,
             envs_per_actor=int(width),
             processes=int(processes),
+            learners=self._own_learners,
+            rank=self.rank,
+            launcher=self.launcher,
             device=self.device,
             seed=secrets.randbits(31) if self.seed is None else int(self.seed),
             run_dir=self.run_dir,
             reproducible=self.reproducible,
-            transport=self.transport,
+            transport=self.transport if self.launcher is None else "tcp",
             inference=self.inference,
             limits=self.limits,
             # When a rebuilt env comes back would depend on the clock.
@@ -192,7 +250,7 @@ class Wishes:
     def _processes(self, source: EnvSource, pool: Pool | None, cores: int) -> int:
         if self.processes is not None:
             return self.processes
-        if source.is_async:
+        if source.is_async and (self.launcher is None or source.factory is None):
             return 0
         if self.reproducible:
             return 1

@@ -22,16 +22,16 @@ from asyncrl.envs.source import EnvLike, EnvSource
 from asyncrl.envs.spaces import Spaces
 from asyncrl.episodes.handle import Episode, EpisodeHost, LocalEpisode
 from asyncrl.episodes.terms import Terms
-from asyncrl.errors import UsageError, require_int, require_number
+from asyncrl.errors import UsageError, require_extra, require_int, require_number
 from asyncrl.files import PathLike
 from asyncrl.models.checkpoint import Place, require_own_folder
 from asyncrl.models.config import Model, as_model
 from asyncrl.monitor import Monitor
-from asyncrl.options import Limits, Logging, Supervision
+from asyncrl.options import Limits, Logging, Rank, Ray, Supervision
 from asyncrl.reception import Reception
 from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import ActorStats, Stats
-from asyncrl.resuming import Resume, on_env, starting_point
+from asyncrl.resuming import Resume, as_follower, on_env, starting_point
 from asyncrl.run import Run, Runs
 from asyncrl.run_folder import RunFolder
 from asyncrl.serving.async_policy import AsyncPolicy
@@ -61,6 +61,8 @@ class Trainer(EpisodeHost):
         actors: int | None = None,
         envs_per_actor: int | None = None,
         processes: int | None = None,
+        learners: int | Rank | None = None,
+        launcher: Ray | None = None,
         model: "Model | nn.Module | None" = None,
         device: str = "auto",
         seed: int | None = None,
@@ -82,6 +84,8 @@ class Trainer(EpisodeHost):
             actors=actors,
             envs_per_actor=envs_per_actor,
             processes=processes,
+            learners=(Rank.from_torchrun() or 1) if learners is None else learners,
+            launcher=launcher,
             device=str(device),
             seed=seed,
             run_dir=None if run_dir is None else Path(run_dir).expanduser().absolute(),
@@ -281,12 +285,14 @@ class Trainer(EpisodeHost):
 
     @asynccontextmanager
     async def _lifetime(self) -> AsyncIterator[None]:
-        wishes, pool = self._wishes, _pool(self._env)
+        wishes, pool, resume = self._wishes, _pool(self._env), self._resume
+        if wishes.rank is not None and wishes.rank.rank:
+            wishes, resume = as_follower(wishes, resume)
         async with AsyncExitStack() as stack:
             folder = None
             if wishes.run_dir is not None:
                 folder = stack.enter_context(RunFolder.claimed(wishes.run_dir))
-            start = await off_loop(starting_point, self._resume, folder, wishes.model)
+            start = await off_loop(starting_point, resume, folder, wishes.model)
             model = start.model if start else wishes.model or Model()
             env, central = self._env, model.critic == "central"
             if isinstance(env, Spaces):
@@ -296,7 +302,8 @@ class Trainer(EpisodeHost):
             if start is not None:
                 start.require_for(source.spaces, wishes.model)
                 start = on_env(start, source.id, is_same_run=self._resume is True)
-            settings = wishes.settle(source, pool, model, start)
+            cpus = None if wishes.launcher is None else await off_loop(_attach, wishes.launcher)
+            settings = wishes.settle(source, pool, model, start, cpus)
             fleet = await stack.enter_async_context(
                 Fleet.open(source, pool, settings, self.metrics, start)
             )
@@ -320,6 +327,13 @@ class Trainer(EpisodeHost):
         if self._supervisor is None or self._opened is None or self._closed:
             raise UsageError("the trainer is not open; call this inside its `async with` block")
         return self._supervisor
+
+
+def _attach(launcher: Ray) -> int:
+    require_extra("ray", "ray")
+    from asyncrl.cluster.on_ray import attach
+
+    return attach(launcher)
 
 
 def _pool(env: EnvLike | Spaces) -> Pool | None:

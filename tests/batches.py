@@ -19,4 +19,5 @@ def pack(layout, observations, masks=None):
 def batch_of(**given):
     """A batch with these columns, and None for the rest."""
     given = {k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in given.items()}
+    given.setdefault("joined", len(given.get("reward", ())))
     return Batch(**{field.name: given.get(field.name) for field in fields(Batch)})

@@ -69,6 +69,8 @@ def test_cancelling_any_call_leaves_a_trainer_that_works(run_loop, processes, le
                         await call()
                 assert balances(await trainer.run(steps=1))
             assert trainer.stats().actors == 8
+            while not trainer.stats().episodes:  # without which there is no best checkpoint
+                await trainer.run(steps=500)
         assert not left()
 
     run_loop(main())

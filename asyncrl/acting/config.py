@@ -24,3 +24,4 @@ class CrewConfig:
     unresponsive: float = math.inf  # seconds that it may take
     supervision: Supervision = Supervision(retries=0)  # noqa: RUF009 - it is frozen
     life: int = 0  # how many processes had its place before
+    folder: str | None = None  # a private one, in which it can serve weights to its neighbours

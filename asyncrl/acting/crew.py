@@ -30,6 +30,7 @@ from asyncrl.serving.async_policy import LearnedPolicy
 from asyncrl.serving.runner import Runner
 from asyncrl.tasks import race, task_group
 from asyncrl.wire.connection import Connection, Route
+from asyncrl.wire.sharing import SharingConnection
 from asyncrl.wire.weights import PolicyState
 
 # Rows released per turn of the loop. On the application's loop, its own work comes first.
@@ -53,8 +54,10 @@ class Crew:
             group.start_soon(self._runner.line.serve)
         if not is_guest:
             self._runner.inline_seconds = self.policy.runner.inline_seconds = math.inf
-        on_weights = self._adopt if config.central is None else None
-        self.connection = Connection(on_weights, lambda: self._dispatcher.wake())
+        self._route = Route(None)
+        self.connection = Connection(None, self._wake)
+        if config.central is None:
+            self.connection = SharingConnection(self._adopt, self._wake, config.folder)
         self._uplink = self.connection.uplink
         self._uplink.lockstep = config.lockstep
         self._metrics = Metrics()
@@ -86,9 +89,13 @@ class Crew:
 
     async def connect(self, route: Route, identity: bytes) -> None:
         """Join the learner, and wait for its first weights."""
+        self._route = route
         self._group.start_soon(self.connection.serve, route, identity)
         if self._config.central is None:
             await self.wait_for_version(0)
+
+    async def reroute(self, route: Route) -> None:
+        self._route.follow(route)
 
     def keep_fresh(self) -> None:
         """Ask for new weights at once from now on, even with no actors."""
@@ -208,6 +215,9 @@ class Crew:
         """Return when their envs are closed, even those of one that was cancelled."""
         while self._evaluations:
             await anyio.sleep(0.001)
+
+    def _wake(self) -> None:
+        self._dispatcher.wake()
 
     def _adopt(self, state: PolicyState) -> None:
         policy = self._runner.policy.with_weights(state.weights)

@@ -74,7 +74,7 @@ class PPO(PolicyGradient):
         advantages = network.advantage_scaler.forward(advantages, batch.sampled)
         advantages *= staleness.clamp(max=MAX_IMPORTANCE_WEIGHT)
 
-        minibatch_size = self.minibatch_size or min(max(len(batch) // 4, 128), 512)
+        minibatch_size = self.minibatch_size or min(max(batch.joined // 4, 128), 512)
         for _ in range(self.epochs):
             for rows in network.minibatches(batch, minibatch_size):
                 log_prob, entropy, value = network.score(batch, rows, entropy=bonus > 0)

@@ -31,6 +31,10 @@ class RunFlags:
     "The envs that each actor steps."
     processes: int | None = None
     "The number of actor processes."
+    learners: int | None = None
+    "The number of learner processes. Under torchrun, leave it out."
+    launcher: Literal["ray"] | None = None
+    "Place the processes on the Ray cluster that this machine is in."
     device: str | None = None
     "The learner's device: auto, cpu, cuda or cuda:N."
     seed: int | None = None

@@ -30,7 +30,7 @@ from asyncrl.reporting.progress import Display
 from asyncrl.settings import MAX_ACTORS, Wishes, require_actors
 from asyncrl.tasks import task_group
 from asyncrl.trainer import Trainer
-from asyncrl.wire.addresses import checked
+from asyncrl.wire.addresses import at_host, checked, host_of
 from asyncrl.wire.connection import Route
 from asyncrl.wire.keys import ClientKeys
 from asyncrl.wire.visits import SILENCE_SECONDS
@@ -105,11 +105,9 @@ async def _leading(
     trainer: Trainer, job: JobFlags, bound: str, host: str | None
 ) -> AsyncIterator[None]:
     """A learner that ends its run stops the job. After an error or a signal, the actors wait."""
-    own, _, port = bound.removeprefix("tcp://").rpartition(":")
-    if bound.startswith("tcp://"):
-        bound = (
-            f"tcp://{host or (socket.gethostname() if own in ('0.0.0.0', '[::]') else own)}:{port}"
-        )
+    if host and host_of(bound):
+        bound = bound.replace(host_of(bound), host, 1)
+    bound = at_host(bound, socket.gethostname())
 
     async def obey(order: Order) -> None:
         if order[0] == "stop":
@@ -187,8 +185,9 @@ async def _following(visitor: Visitor, job: JobFlags) -> AsyncIterator[None]:
 
     async def find_learner() -> None:
         listed = [member.address for member in (await directory.members("learner")).values()]
-        if listed and route.address not in listed:
+        if listed and not {route.address, *route.group} & set(listed):
             route.address = checked(listed[0], route.keys is not None, listens=False)
+            route.group = ()
 
     async with job.open() as directory, task_group() as tasks:
         tasks.start_soon(directory.attend, describe, obey, None if is_routed else find_learner)

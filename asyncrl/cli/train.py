@@ -26,7 +26,7 @@ from asyncrl.envs import ids
 from asyncrl.errors import SettingsError, require_one_of
 from asyncrl.models.checkpoint import LATEST
 from asyncrl.models.config import CUSTOM, Model
-from asyncrl.options import Limits, Logging, Supervision
+from asyncrl.options import Limits, Logging, Ray, Supervision
 from asyncrl.reporting.progress import Display
 from asyncrl.run import Goal
 from asyncrl.run_folder import SETTINGS, RunFolder
@@ -118,6 +118,9 @@ def make_trainer(settings: Config) -> Trainer:
         if name not in ("env", "algo", *LIMITS, *configs.TABLES)
     }
     keywords.setdefault("run_dir", Path("runs", folder))
+    if "launcher" in keywords:
+        require_one_of("launcher", keywords["launcher"], (None, "ray"))
+        keywords["launcher"] = Ray()
     is_chosen = "algo" in settings or settings["algorithm"]
     return Trainer(
         settings["env"],

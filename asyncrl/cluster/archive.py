@@ -6,13 +6,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from asyncrl.algorithms.catalog import describe_algorithm
-from asyncrl.cluster.process import Service
+from asyncrl.cluster.panel import Panel
+from asyncrl.cluster.supervised import Supervised
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import ProcessError
 from asyncrl.learning.learner import Learner
 from asyncrl.models.checkpoint import ACTING, REPLAY, Checkpoint
 from asyncrl.models.policy import Policy
-from asyncrl.reporting.stats import History, Ledger
+from asyncrl.reporting.ledger import History, Ledger
 from asyncrl.settings import Settings
 from asyncrl.tasks import off_loop
 from asyncrl.wire.visits import is_name
@@ -22,7 +23,7 @@ from asyncrl.wire.weights import after_a_restart
 class Archive:
     def __init__(
         self,
-        learner: Service[Learner],
+        learner: Supervised[Panel],
         ledger: Ledger,
         source: EnvSource,
         settings: Settings,
@@ -44,10 +45,10 @@ class Archive:
         about, self._last = start.about, start
         self.run_id = str(about.get("run_id") or self.run_id)
         self._marks = {name.encode(): mark for name, mark in about.get("marks", {}).items()}
-        await self._load(self._learner, start, start.version, self._marks)
+        await self._load(self._learner.process, start, start.version, self._marks)
         self._ledger.resume(History(**about.get("history", {})), about.get("trained_steps", 0))
 
-    async def revive(self, learner: Service[Learner]) -> None:
+    async def revive(self, learner: Panel) -> None:
         """Give a new learner the last checkpoint. Its versions begin above the old one's."""
         assert self._last is not None
         newest = max(self._ledger.version, self._snapshot()[1], self._incarnation)
@@ -95,10 +96,10 @@ class Archive:
         self._replay_folder = folder
 
     async def _load(
-        self, learner: Service[Learner], saved: Checkpoint, version: int, marks: dict[bytes, int]
+        self, learner: Panel, saved: Checkpoint, version: int, marks: dict[bytes, int]
     ) -> None:
         counts = saved.about.get("trained_steps", 0), saved.about.get("updates", 0)
-        await learner.call(Learner.resume, saved.tensors, version, counts, marks)
+        await learner.call_each(Learner.resume, saved.tensors, version, counts, marks)
         if saved.folder is not None and (stamp := saved.about.get("replay")):
             await learner.call(Learner.load_replay, saved.folder / REPLAY, str(stamp))
             self._replay_folder = saved.folder

@@ -39,8 +39,8 @@ async def serve(pipe: socket.socket) -> None:
         del scopes[call]
 
     async def invoke(body: bytes) -> object:
-        method, arguments = cloudpickle.loads(body)
-        return await method(service, *arguments)
+        name, arguments = cloudpickle.loads(body)
+        return await getattr(service, name)(*arguments)
 
     async with AsyncExitStack() as stack:
         if (frame := await read_frame(reader)) is None:

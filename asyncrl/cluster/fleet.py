@@ -1,13 +1,11 @@
 """One learner and its crews of actors, started, steered and stopped as a whole."""
 
 import math
-import shutil
-import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn, Self
+from typing import NoReturn, Self, TypeVar, TypeVarTuple
 
 import anyio
 import numpy as np
@@ -17,7 +15,8 @@ from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.cluster.archive import Archive
 from asyncrl.cluster.blueprint import Blueprint
 from asyncrl.cluster.health import Health
-from asyncrl.cluster.process import Local, Service
+from asyncrl.cluster.panel import Panel
+from asyncrl.cluster.process import Local, Process, Service
 from asyncrl.cluster.roster import PooledRoster, Roster
 from asyncrl.cluster.supervised import Supervised
 from asyncrl.cluster.wiring import Wiring
@@ -32,21 +31,23 @@ from asyncrl.errors import ProcessError, UsageError
 from asyncrl.learning.learner import Learner
 from asyncrl.models.checkpoint import Checkpoint
 from asyncrl.models.policy import Policy
+from asyncrl.reporting.ledger import Ledger
 from asyncrl.reporting.metrics import Metrics
-from asyncrl.reporting.stats import Ledger
 from asyncrl.settings import Settings
 from asyncrl.tasks import gather, race, task_group
-from asyncrl.wire.connection import Route
+from asyncrl.wire.addresses import at_host, private_folder
 from asyncrl.wire.keys import ServerKeys
+
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
 
 REPORT_SECONDS = 0.1
 MIN_EVALUATION_ENVS = 16
-MAX_FOLDER_BYTES = 64  # an ipc path can have about 100
 SNAPSHOT_SHARE = 0.02  # of the time, at most
 
 
 class Fleet:
-    learner: Supervised[Learner]
+    learner: Supervised[Panel]
     local: Crew
     archive: Archive
     desk: Desk
@@ -67,11 +68,12 @@ class Fleet:
         self.source = source
         self.settings = settings
         resumed_at = start.about.get("trained_steps", 0) if start else 0
+        rank = settings.rank.rank if settings.rank else 0
         # A resumed run must not replay the episodes that it began with.
-        self._seeds = np.random.default_rng([settings.seed, resumed_at])
+        self._seeds = np.random.default_rng([settings.seed, resumed_at, rank])
         self._blueprint = Blueprint(source, settings, folder, self._seeds)
-        self.ledger = Ledger(self._blueprint.crews, metrics)
-        self._crews: list[Local[Crew] | Supervised[Crew]] = []
+        self.ledger = Ledger(self._blueprint.crews, settings.learners, metrics)
+        self._crews: list[Local[Crew] | Supervised[Process[Crew]]] = []
         self._staffed: list[Service[Crew]] = []  # those that may have actors
         basics = (self._staffed, settings.limits.unresponsive, self._note_crew)
         each = source.builds(settings.envs_per_actor)
@@ -89,13 +91,14 @@ class Fleet:
         start: Checkpoint | None,
     ) -> AsyncIterator[Self]:
         async with AsyncExitStack() as stack:
-            folder = _private_folder()
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder = stack.enter_context(private_folder())
             fleet = cls(source, pool, settings, metrics, start, folder)
             await fleet._launch(stack)
             await fleet._start(start)
             async with task_group() as group:
                 group.start_soon(fleet._carry_episodes)
+                for index, crew in enumerate(fleet._crews):
+                    group.start_soon(fleet._wiring.keep_routed, index, crew)
                 yield fleet
                 group.cancel_scope.cancel()
 
@@ -103,7 +106,7 @@ class Fleet:
         blueprint, rules = self._blueprint, self.settings.supervision
         stack.callback(self._roster.close)
         self.learner = await stack.enter_async_context(
-            Supervised.open(blueprint.launch_learner, rules)
+            Supervised.open(blueprint.launch_learners, rules)
         )
         registry = export_registry() if self.settings.processes else []
         self._wiring = Wiring(blueprint, self.learner, self._roster, self.ledger, registry)
@@ -117,6 +120,7 @@ class Fleet:
             opening = Supervised.open(partial(blueprint.launch_crew, index), rules)
             self._crews.append(await stack.enter_async_context(opening))
         self._staffed += self._crews[: self.settings.processes + 1]
+        await gather(child.wait_until_launched for child in self._children)
 
     async def _start(self, start: Checkpoint | None) -> None:
         wiring = self._wiring
@@ -126,16 +130,21 @@ class Fleet:
             await gather(partial(wiring.open_crew, i, c.process) for i, c in children.items())
             await self.scale(self.settings.actors)
 
-        await gather([partial(wiring.open_learner, self.learner.process), build_envs])
+        await gather([partial(wiring.open_learners, self.learner.process), build_envs])
         self.archive = Archive(self.learner, self.ledger, self.source, self.settings, self.snapshot)
         if start is not None:
             await self.archive.resume(start)
-            await self.note_learner()
-        await wiring.start_learner(self.learner)
+        await wiring.start_learners(self.learner.process)
+        await self.note_learner()
         self.settings = replace(self.settings, device=wiring.device)
         await gather(partial(wiring.connect, index, crew) for index, crew in enumerate(self._crews))
         await self._take_snapshot()
-        wiring.supervise(self.archive, children)
+        # The other trainers' learners can't take a new one into their group.
+        wiring.supervise(None if self.settings.rank else self.archive, children)
+
+    @property
+    def _children(self) -> list[Supervised[Panel] | Supervised[Process[Crew]]]:
+        return [self.learner, *(crew for crew in self._crews if isinstance(crew, Supervised))]
 
     async def _take_snapshot(self) -> None:
         if self.settings.supervision.retries:
@@ -151,7 +160,7 @@ class Fleet:
         await self.courier.wait_until_used()
         self._wiring.put_requests_first()
         self.local.keep_fresh()
-        await self.courier.serve(Route(self._wiring.address), self._blueprint.identity("episodes"))
+        await self.courier.serve(self._wiring.episodes_route, self._blueprint.identity("episodes"))
 
     async def scale(self, actors: int) -> None:
         if actors:
@@ -170,9 +179,10 @@ class Fleet:
             )
         if self._wiring.door is not None:
             raise UsageError(f"this trainer admits actors at {self._wiring.door[0]} already")
-        bound = await self.learner.call(Learner.admit, address, keys)
+        bound, *_ = await self._ask_learners(Learner.admit, address, keys)
         self._wiring.door = bound, keys
-        return bound
+        host = self.learner.process.members[0].child.site.host
+        return bound if self.settings.launcher is None else at_host(bound, host)
 
     async def configure(self, options: Options) -> None:
         self.source.require_envs("configure_envs")
@@ -184,6 +194,10 @@ class Fleet:
         for crew in reversed(self._crews):  # options that can't travel then change nothing
             await crew.call(Crew.configure, options)
         self._wiring.options.update(options)
+
+    async def train(self, total: float) -> None:
+        """Until this many steps are trained on in all."""
+        await self.learner.persist(lambda panel: panel.call_each(Learner.train, total))
 
     async def wait_until_trained(self, steps: float) -> None:
         while self.ledger.trained_steps < steps:
@@ -211,7 +225,7 @@ class Fleet:
         calls: list[Callable[[], Awaitable[object]]] = [keep_snapshots]
         calls += [partial(follow, self.note_learner), partial(follow, self._check_health)]
         for index, crew in enumerate(self._crews):
-            calls.append(partial(crew.persist, Crew.wait_for_fault))
+            calls.append(partial(_wait_for_fault, crew))
             calls.append(partial(crew.call, Crew.resume))
             calls.append(partial(follow, partial(self._note_crew, index)))
         await gather(calls)
@@ -232,9 +246,7 @@ class Fleet:
                 failures.append(error)
 
         async def pause_in_order() -> None:
-            await self.learner.call(Learner.stop)
-            if restore is not None:
-                await self.learner.call(Learner.restore, restore.tensors)
+            await self._ask_learners(Learner.stop, None if restore is None else restore.tensors)
             await gather(partial(pause_crew, index, True) for index in range(len(self._crews)))
             await self.courier.pause(deliver=True)
             await self.note_learner()
@@ -255,9 +267,8 @@ class Fleet:
         await self._check_health()
 
     def kill(self, cause: str) -> None:
-        for service in (self.learner, *self._crews):
-            if isinstance(service, Supervised):
-                service.kill(cause)
+        for child in self._children:
+            child.kill(cause)
 
     def snapshot(self) -> tuple[Policy, int]:
         """The newest policy that has arrived here, and its version."""
@@ -301,9 +312,16 @@ class Fleet:
         self.ledger.note_crew(index, await self._crews[index].call(Crew.report))
 
     async def note_learner(self) -> None:
-        self.ledger.note_learner(await self.learner.call(Learner.report))
+        self.ledger.note_learners(await self._ask_learners(Learner.report))
+
+    async def _ask_learners(
+        self, method: Callable[[Learner, *Ts], Awaitable[R]], *arguments: *Ts
+    ) -> list[R]:
+        return await self.learner.visit(lambda panel: panel.call_each(method, *arguments))
 
 
-def _private_folder() -> str:
-    too_deep = len(tempfile.gettempdir().encode()) > MAX_FOLDER_BYTES
-    return tempfile.mkdtemp(prefix="asyncrl-", dir="/tmp" if too_deep else None)
+async def _wait_for_fault(crew: Local[Crew] | Supervised[Process[Crew]]) -> None:
+    if isinstance(crew, Local):
+        await crew.call(Crew.wait_for_fault)
+    else:
+        await crew.persist(lambda process: process.call(Crew.wait_for_fault))

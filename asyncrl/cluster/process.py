@@ -2,23 +2,16 @@
 
 import asyncio
 import itertools
-import math
-import os
-import signal
-import socket
-import subprocess
-import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from types import MappingProxyType
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, TypeVarTuple
 
 import anyio
 import cloudpickle
-import psutil
 
-from asyncrl.cluster.calls import LAST_WORDS, framed, read_frame, unpack_reply
-from asyncrl.cluster.watchdog import PULSE_SECONDS, pulse_file
+from asyncrl.cluster.calls import LAST_WORDS, unpack_reply
+from asyncrl.cluster.spawn import Child, Job
+from asyncrl.cluster.watchdog import PULSE_SECONDS
 from asyncrl.errors import ProcessError, SettingsError
 from asyncrl.tasks import task_group
 
@@ -28,9 +21,7 @@ C = TypeVar("C")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
-# Otherwise glibc returns each batch's memory to the kernel, and faults it in again for the next.
-_KEEP_MEMORY = {"MALLOC_TOP_PAD_": str(1 << 25), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
-KEEP_ALL_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+Launcher = Callable[[Job], AbstractAsyncContextManager[Child]]
 
 
 class Service(Protocol[S_co]):
@@ -44,73 +35,25 @@ class Local(Generic[S]):
     async def call(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
         return await method(self.service, *arguments)
 
-    persist = call
-
 
 class Process(Generic[S]):
-    """A fresh interpreter: forking after torch has run can hang, and spawning reruns the script."""
-
-    def __init__(
-        self,
-        name: str,
-        child: subprocess.Popen[bytes],
-        pipe: asyncio.StreamWriter,
-        folder: str,
-        env_call_limit: float,
-    ) -> None:
-        self.name = name
-        self._pulse = pulse_file(folder, child.pid)
-        self._env_call_limit = env_call_limit
-        self._child = child
-        self._pipe = pipe
+    def __init__(self, job: Job, child: Child) -> None:
+        self.child = child
+        self._job = job
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._cause: str | None = None  # of its death, where more is known than its status
+        self._status = 0
         self._dead = asyncio.Event()
 
     @classmethod
     @asynccontextmanager
-    async def launch(
-        cls,
-        name: str,
-        folder: str,
-        patience: float,
-        env_call_limit: float = math.inf,
-        variables: Mapping[str, str] = MappingProxyType({}),
-    ) -> AsyncIterator[Self]:
-        """Start a child. On exit it has `patience` seconds to end by itself, and is then killed."""
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs:
-                child = _spawn(theirs.fileno(), folder, env_call_limit, variables)
-            try:
-                reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
-                try:
-                    process = cls(name, child, writer, folder, env_call_limit)
-                    async with task_group() as group:
-                        group.start_soon(process._listen, reader)
-                        yield process
-                        group.cancel_scope.cancel()
-                finally:
-                    with suppress(OSError):  # closing is not enough if this process has forked
-                        ours.shutdown(socket.SHUT_RDWR)
-                    writer.transport.abort()
-                    with anyio.move_on_after(patience + 0.001, shield=True):
-                        await _exit_of(child, 0.002)
-            finally:
-                _kill(child)
-                with anyio.CancelScope(shield=True):
-                    await _exit_of(child, 0.002)
-
-    def place(self, niceness: int, cpus: Sequence[int] | None) -> None:
-        """Lower its priority and choose its CPUs. Threads that it has started keep theirs."""
-        pid = self._child.pid
-        if self._child.poll() is not None:  # its id may be another's by now
-            return
-        with suppress(ProcessLookupError):  # its death is reported by the next call
-            os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, pid) + niceness)
-            if cpus is not None:
-                os.sched_setaffinity(pid, cpus)
+    async def launch(cls, launcher: Launcher, job: Job) -> AsyncIterator[Self]:
+        async with launcher(job) as child, task_group() as group:
+            process = cls(job, child)
+            group.start_soon(process._listen)
+            yield process
+            group.cancel_scope.cancel()
 
     async def open(
         self,
@@ -123,7 +66,7 @@ class Process(Generic[S]):
 
     async def call(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
         """Call a method of the child's service. Cancelling this cancels it there."""
-        result: R = await self._request((method, arguments))
+        result: R = await self._request((method.__name__, arguments))
         return result
 
     @property
@@ -136,17 +79,21 @@ class Process(Generic[S]):
         One that is only short of CPU is neither. Time is counted, not clocked, because this loop
         may be held up too.
         """
-        self._pulse.touch()
-        pulse, used, used_at_pulse, still = 0, 0.0, 0.0, 0.0
-        with suppress(psutil.NoSuchProcess, FileNotFoundError):
-            child = psutil.Process(self._child.pid)
-            while still < seconds and used - used_at_pulse < max(self._env_call_limit, seconds):
-                await anyio.sleep(2 * PULSE_SECONDS)
-                before = pulse, used
-                pulse, used = self._pulse.stat().st_mtime_ns, sum(child.cpu_times()[:2])
-                still = still + 2 * PULSE_SECONDS if (pulse, used) == before else 0.0
-                used_at_pulse = used_at_pulse if pulse == before[0] else used
-            self.kill("was killed: it was frozen, or one call had held Python's lock for too long")
+        signs: tuple[int, float] | None = (0, 0.0)
+        used_at_pulse = still = 0.0
+        while (before := signs) is not None:
+            if still >= seconds or before[1] - used_at_pulse >= max(
+                self._job.env_call_limit, seconds
+            ):
+                self.kill(
+                    "was killed: it was frozen, or one call had held Python's lock for too long"
+                )
+                break
+            await anyio.sleep(2 * PULSE_SECONDS)
+            signs = await self.child.vital_signs()
+            still = still + 2 * PULSE_SECONDS if signs == before else 0.0
+            if signs is not None and signs[0] != before[0]:
+                used_at_pulse = signs[1]
         await self.wait_for_death()
 
     async def wait_for_death(self) -> NoReturn:
@@ -156,13 +103,13 @@ class Process(Generic[S]):
     def kill(self, cause: str) -> None:
         if not self._dead.is_set():
             self._cause = cause
-            _kill(self._child)
+            self.child.kill()
 
     def _obituary(self) -> ProcessError:
-        status = self._child.returncode or 0
+        status = self._status
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         cause = self._cause or f"{how}; look for its own output above, or a lack of memory"
-        return ProcessError(f"{self.name} {cause}")
+        return ProcessError(f"{self._job.name} {cause}")
 
     async def _request(self, content: object) -> Any:
         if self._dead.is_set():
@@ -172,7 +119,7 @@ class Process(Generic[S]):
         except Exception as error:
             raise SettingsError(
                 f"the env factory, its options, the model or the algorithm can't be sent to "
-                f"{self.name} ({error}); "
+                f"{self._job.name} ({error}); "
                 "create that object inside the factory, or keep the actors here with processes=0"
             ) from error
         number = next(self._numbers)
@@ -186,12 +133,11 @@ class Process(Generic[S]):
                 self._write(number, None)
 
     def _write(self, number: int, body: bytes | None) -> None:
-        if not self._pipe.is_closing():
-            self._pipe.write(framed(cloudpickle.dumps((number, body))))
+        self.child.write(cloudpickle.dumps((number, body)))
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+    async def _listen(self) -> None:
         async def read() -> None:
-            while (frame := await read_frame(reader)) is not None:
+            while (frame := await self.child.read()) is not None:
                 number, result, error = unpack_reply(frame)
                 if number == LAST_WORDS:
                     self._cause = result
@@ -205,45 +151,9 @@ class Process(Generic[S]):
         # A process that an env forked may hold the pipe open, so the exit is what counts.
         async with task_group() as group:
             group.start_soon(read)
-            await _exit_of(self._child, 0.1)
+            self._status = await self.child.exit_status()
             group.cancel_scope.deadline = anyio.current_time() + 0.1
         self._dead.set()
         for reply in self._calls.values():
             if not reply.done():
                 reply.set_exception(self._obituary())
-
-
-def using_threads(threads: int) -> dict[str, str]:
-    """Most children have a core's worth of work, so thread pools would only fight over cores."""
-    return {f"{pool}_NUM_THREADS": str(threads) for pool in ("OMP", "OPENBLAS", "MKL")}
-
-
-def _spawn(
-    descriptor: int, folder: str, env_call_limit: float, variables: Mapping[str, str]
-) -> subprocess.Popen[bytes]:
-    arguments = [str(descriptor), str(os.getpid()), folder, str(env_call_limit)]
-    import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    return subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", "asyncrl.cluster.child", *arguments],
-        stdin=subprocess.DEVNULL,
-        pass_fds=[descriptor],
-        env={
-            **using_threads(1),
-            **_KEEP_MEMORY,
-            **variables,
-            **os.environ,
-            "PYTHONPATH": import_path,
-        },
-        process_group=0,  # Ctrl-C is for the parent, which then stops its children in order
-    )
-
-
-def _kill(child: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL)  # with whatever its envs started
-
-
-async def _exit_of(child: subprocess.Popen[bytes], interval: float) -> None:
-    # Polled: asyncio's child watchers belong to the application's event loop policy.
-    while child.poll() is None:
-        await anyio.sleep(interval)

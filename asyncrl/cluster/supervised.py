@@ -7,64 +7,85 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import Generic, NoReturn, Self, TypeVar, TypeVarTuple
+from typing import Any, Generic, NoReturn, Protocol, Self, TypeVar, TypeVarTuple
 
 import anyio
-from anyio.abc import TaskStatus
 
-from asyncrl.cluster.process import Process
 from asyncrl.errors import AsyncRLError, ProcessError
 from asyncrl.options import Supervision
 from asyncrl.tasks import race, task_group
 
-S = TypeVar("S")
+P = TypeVar("P", bound="Mortal")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
 SOUND_SECONDS = 10.0  # a process that worked for this long has shown that it can
 
 
-class Supervised(Generic[S]):
+class Mortal(Protocol):
+    """A `Process`, or a `Panel` of them."""
+
+    @property
+    def is_dead(self) -> bool: ...
+
+    async def kill_if_frozen(self, seconds: float) -> NoReturn: ...
+
+    async def wait_for_death(self) -> NoReturn: ...
+
+    def kill(self, cause: str) -> None: ...
+
+
+class Supervised(Generic[P]):
     """Calls wait for the replacement and are made again there, so each must bear repeating."""
 
-    process: Process[S]
+    process: P
 
     def __init__(
-        self, launch: Callable[[], AbstractAsyncContextManager[Process[S]]], rules: Supervision
+        self, launch: Callable[[], AbstractAsyncContextManager[P]], rules: Supervision
     ) -> None:
         self._launch = launch
         self._rules = rules
         self._on_death: Callable[[], bool] = lambda: False
-        self._revive: Callable[[Process[S]], Awaitable[None]] | None = None
-        self._ready: Process[S] | None = None
+        self._revive: Callable[[P], Awaitable[None]] | None = None
+        self._ready: P | None = None
         self._failure: AsyncRLError | None = None  # once it is given up
         self._changed = asyncio.Event()
 
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, launch: Callable[[], AbstractAsyncContextManager[Process[S]]], rules: Supervision
+        cls, launch: Callable[[], AbstractAsyncContextManager[P]], rules: Supervision
     ) -> AsyncIterator[Self]:
         """Until `supervise`, a death is final: a process that can't start once won't twice."""
         supervised = cls(launch, rules)
         async with task_group() as group:
-            await group.start(supervised._keep)
+            group.start_soon(supervised._keep)
             yield supervised
             group.cancel_scope.cancel()
 
+    async def wait_until_launched(self) -> None:
+        """After which it has a `process`. On a cluster that takes a while."""
+        await self.visit(lambda process: anyio.lowlevel.checkpoint())
+
     def supervise(
-        self, on_death: Callable[[], bool], revive: Callable[[Process[S]], Awaitable[None]]
+        self, on_death: Callable[[], bool], revive: Callable[[P], Awaitable[None]]
     ) -> None:
         """`on_death` says whether it had got anywhere, and `revive` brings a new one there."""
         self._on_death, self._revive = on_death, revive
 
-    async def call(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
-        """A call that may itself be what kills the process is tried only a few times."""
-        return await self._call(self._rules.retries, method, *arguments)
+    async def call(
+        self: "Supervised[Any]", method: Callable[[Any, *Ts], Awaitable[R]], *arguments: *Ts
+    ) -> R:
+        result: R = await self.visit(lambda process: process.call(method, *arguments))
+        return result
 
-    async def persist(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
-        """`call`, for one that lasts as long as a run."""
-        return await self._call(math.inf, method, *arguments)
+    async def visit(self, work: Callable[[P], Awaitable[R]]) -> R:
+        """Work that may itself be what kills the process is tried only a few times."""
+        return await self._visit(self._rules.retries, work)
+
+    async def persist(self, work: Callable[[P], Awaitable[R]]) -> R:
+        """`visit`, for work that lasts as long as a run."""
+        return await self._visit(math.inf, work)
 
     async def wait_for_failure(self) -> NoReturn:
         while self._failure is None:
@@ -76,31 +97,23 @@ class Supervised(Generic[S]):
         self._revive = None
         self.process.kill(cause)
 
-    async def _call(
-        self, retries: float, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts
-    ) -> R:
+    async def _visit(self, retries: float, work: Callable[[P], Awaitable[R]]) -> R:
         for attempt in itertools.count():
             while (process := self._ready) is None or process.is_dead:
                 if self._failure is not None:
                     raise self._failure
                 await self._changed.wait()
             try:
-                return await process.call(method, *arguments)
+                return await work(process)
             except ProcessError:
                 if not process.is_dead or attempt > retries:
                     raise
         raise AssertionError("unreachable")
 
-    async def _keep(self, task_status: TaskStatus[None]) -> None:
+    async def _keep(self) -> None:
         deaths = 0  # in a row
         for life in itertools.count():
-            async with self._launch() as self.process:
-                started = anyio.current_time()
-                if not life:
-                    task_status.started()
-                error = await self._outlive(self.process, is_first=not life)
-                self._ready = None
-                is_sound = self._on_death() and anyio.current_time() > started + SOUND_SECONDS
+            error, is_sound = await self._live(is_first=not life)
             deaths = 1 if is_sound else deaths + 1
             if deaths > self._rules.retries or self._revive is None:
                 break
@@ -111,7 +124,18 @@ class Supervised(Generic[S]):
         self._failure = error
         self._announce()
 
-    async def _outlive(self, process: Process[S], is_first: bool) -> AsyncRLError:
+    async def _live(self, is_first: bool) -> tuple[AsyncRLError, bool]:
+        """What ended one process, and whether it had shown that it can work."""
+        try:
+            async with self._launch() as self.process:
+                started = anyio.current_time()
+                error = await self._outlive(self.process, is_first)
+                self._ready = None
+                return error, self._on_death() and anyio.current_time() > started + SOUND_SECONDS
+        except AsyncRLError as error:
+            return error, False
+
+    async def _outlive(self, process: P, is_first: bool) -> AsyncRLError:
         async def serve() -> NoReturn:
             if not is_first and self._revive is not None:
                 await self._revive(process)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -23,6 +23,7 @@ from asyncrl.models.config import CUSTOM, Model
 from asyncrl.reporting.stats import CrewReport
 from asyncrl.settings import Wishes
 from asyncrl.tasks import race
+from asyncrl.wire.addresses import private_folder
 from asyncrl.wire.codec import Message
 from asyncrl.wire.connection import Route
 from asyncrl.wire.socket import Socket
@@ -89,7 +90,9 @@ class Visitor:
         if not found:
             return
         config, actors = found[0]
-        async with Crew.open(config) as self._crew:
+        async with AsyncExitStack() as stack:
+            config = replace(config, folder=stack.enter_context(private_folder()))
+            self._crew = await stack.enter_async_context(Crew.open(config))
             try:
                 await race(self._stopping.wait, partial(self._act, self._crew, config, actors))
             finally:

@@ -6,6 +6,18 @@ from dataclasses import dataclass
 from asyncrl.algorithms.base import Algorithm
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.config import Model
+from asyncrl.wire.keys import ServerKeys
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A learner's place in a group of several."""
+
+    rank: int
+    size: int
+    meeting: str  # file://PATH, or tcp://HOST:PORT on the machine of rank 0
+    patience: float  # seconds for the others to come to a collective
+    has_own_trainer: bool  # which knows nothing of the others' actors
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,8 @@ class LearnerConfig:
     cores: int  # that it may use
     address: str
     token: bytes  # only peers whose identity starts with this are heard
+    keys: ServerKeys | None = None
+    seat: Seat | None = None
     reward_limit: float = math.inf
     lockstep: bool = False
     batch_wait: float = math.inf  # seconds for an application's episodes to fill a batch

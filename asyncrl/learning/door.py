@@ -18,6 +18,8 @@ from asyncrl.wire.segments import Segments
 from asyncrl.wire.socket import Socket
 from asyncrl.wire.visits import SILENCE_SECONDS, is_name
 
+GONE_SECONDS = 300.0  # of silence, after which an actor's episodes count as cut short
+
 
 class Door:
     """Their steps are counted as they arrive, since nothing can be asked of those who hold more."""
@@ -31,6 +33,8 @@ class Door:
         setup = config.spaces.describe(arrays) | {"model": config.model.describe()}
         self._setup = Message("setup", {}, arrays | as_json(setup))
         self._heard: dict[bytes, float] = {}  # the longest silent first
+        self._silent: dict[bytes, float] = {}
+        self.learners: list[str] = []  # the addresses of all doors, where there are several
         self._actors: dict[bytes, int] = {}
         self._counts = CrewReport()
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
@@ -40,9 +44,14 @@ class Door:
             return  # those that seem silent may be among the unread
         since = time.monotonic() - SILENCE_SECONDS
         while self._heard and self._heard[name := next(iter(self._heard))] < since:
-            del self._heard[name]
+            self._silent[name] = self._heard.pop(name)
             self._actors.pop(name, None)
             self._hub.shelve(name)
+        while (
+            self._silent and self._silent[name := next(iter(self._silent))] < since - GONE_SECONDS
+        ):
+            del self._silent[name]
+            self._hub.release(name)
 
     def report(self) -> CrewReport:
         """Of all of them together."""
@@ -54,9 +63,13 @@ class Door:
             self.socket.send(self._setup, sender)
         elif is_name(sender):
             self._heard.pop(sender, None)
+            self._silent.pop(sender, None)
             self._heard[sender] = time.monotonic()
             if message.kind == "report":
                 self._note(sender, message)
+                if len(self.learners) > 1:
+                    listing = Message("learners", {"addresses": "\n".join(self.learners)})
+                    self.socket.send(listing, sender)
             else:
                 self._take(sender, message)
 

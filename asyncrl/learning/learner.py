@@ -4,10 +4,10 @@ import asyncio
 import gc
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import anyio
 import numpy as np
@@ -27,8 +27,12 @@ from asyncrl.wire.addresses import listening
 from asyncrl.wire.codec import MAX_FRAME_BYTES, Message
 from asyncrl.wire.hub import Hub
 from asyncrl.wire.keys import ServerKeys
+from asyncrl.wire.segments import Segments
 from asyncrl.wire.socket import Socket
 from asyncrl.wire.weights import PolicyState, after_a_restart
+
+if TYPE_CHECKING:
+    from asyncrl.learning.trainee import Trainee
 
 # Actors may fill the batch that is taken next and one more, which they collect while that one is
 # trained on. Any further lead would only make their data staler.
@@ -41,19 +45,17 @@ LEAST_BATCH = 2  # a lone step has nothing to be compared with
 
 class Learner:
     def __init__(self, config: LearnerConfig, socket: Socket) -> None:
-        # These import torch, which only this process needs.
-        from asyncrl.learning.replayer import Replayer
-        from asyncrl.learning.trainee import Trainee
-
         self._config = config
-        self._trainee = (Replayer if isinstance(config.algorithm, OffPolicy) else Trainee)(config)
         self._socket = socket
         self._plan = config.algorithm.plan(1, config.model)
         view = self._plan.view
-        if view is not None and view.interval < view.length and self._trainee.replay is not None:
-            raise SettingsError("a replay buffer holds each step once, so windows can't overlap")
         self._intake = Intake() if view is None else WindowedIntake(view)
         self._hub = Hub(self._send, self._intake.put, self._intake.close)
+        self._trainee = self._prepare(config)
+        if view is not None and view.interval < view.length and self._trainee.replay is not None:
+            raise SettingsError("a replay buffer holds each step once, so windows can't overlap")
+        self._elsewhere = 0, 0  # the envs and the ready steps of any other learners
+        self._due = math.inf
         self._door: Door | None = None
         self._group: TaskGroup
         self._changed = asyncio.Event()
@@ -66,7 +68,7 @@ class Learner:
     @classmethod
     @asynccontextmanager
     async def open(cls, config: LearnerConfig) -> AsyncIterator[Self]:
-        with closing(Socket.bind(config.address)) as socket:
+        with closing(Socket.bind(config.address, config.keys)) as socket:
             gc.disable()  # importing torch makes many objects and little garbage
             learner = cls(config, socket)
             gc.freeze()
@@ -88,28 +90,28 @@ class Learner:
     async def train(self, total: float) -> None:
         """Update until this many steps are trained on in all, or until `stop` or cancellation."""
         self._limit = total
-        deadline = math.inf
         while self._trainee.trained_steps < self._limit:
-            ready = self._intake.ready
-            if self._hub.has_episodes and ready >= LEAST_BATCH:  # whose traffic may be low
-                deadline = min(deadline, anyio.current_time() + self._config.batch_wait)
-            if ready >= self._plan.batch_size or anyio.current_time() >= deadline:
-                self._update(min(ready, self._plan.batch_size))
+            ready, size, deadline = self._intake.ready, self._plan.batch_size, self._deadline()
+            if ready >= size or anyio.current_time() >= deadline:
+                segments, new = self._intake.take(min(ready, size))
+                with self._updating(segments, is_short=ready < size):
+                    self._trainee.update(segments, new)
                 self._exchange()
                 for _ in range(TURNS_PER_UPDATE):
                     await asyncio.sleep(0)
-                deadline = math.inf
             else:
                 self._changed.clear()
                 with anyio.CancelScope(deadline=deadline):
                     await self._changed.wait()
 
-    async def stop(self) -> None:
-        self._limit = 0
-        if self._unpublished:
+    async def stop(self, restore: Mapping[str, Array] | None) -> None:
+        """End a run, perhaps with earlier weights. They get a new version: none ever goes back."""
+        self._limit, self._due = 0, math.inf
+        if restore is not None:
+            self._trainee.load(restore)
+        if self._unpublished or restore is not None:
             self._publish()
-            self._exchange()
-        self._changed.set()
+        self._exchange()
 
     async def report(self) -> LearnerReport:
         return LearnerReport(
@@ -134,12 +136,6 @@ class Learner:
     async def dismiss(self, identity: bytes) -> None:
         self._hub.dismiss(identity)
 
-    async def restore(self, tensors: Mapping[str, Array]) -> None:
-        """Go back to earlier weights. They get a new version: versions never go back."""
-        self._trainee.load(tensors)
-        self._publish()
-        self._exchange()
-
     async def resume(
         self,
         tensors: Mapping[str, Array],
@@ -161,6 +157,13 @@ class Learner:
         if self._trainee.replay is not None:
             read_replay(self._trainee.replay, path, stamp)
 
+    def _prepare(self, config: LearnerConfig) -> "Trainee":
+        # These import torch, which only this process needs.
+        from asyncrl.learning.replayer import Replayer
+        from asyncrl.learning.trainee import Trainee
+
+        return (Replayer if isinstance(config.algorithm, OffPolicy) else Trainee)(config)
+
     async def _keep_door(
         self, address: str, keys: ServerKeys | None, task_status: TaskStatus[str]
     ) -> None:
@@ -181,31 +184,43 @@ class Learner:
         self._socket.drain(self._receive)
         if self._door is not None:
             self._door.drain()
-            if self._hub.newest_elsewhere >= self._first_version:  # an earlier learner's
-                newest = max(self._hub.newest_elsewhere, self._version)
-                self._begin_versions(after_a_restart(newest))
-        self._plan = self._config.algorithm.plan(max(self._hub.envs, 1), self._config.model)
+            self._heed_earlier_learner()
+        envs = max(self._hub.envs + self._elsewhere[0], 1)
+        self._plan = self._config.algorithm.plan(envs, self._config.model)
         batches = 1 if self._config.lockstep else CREDIT_IN_BATCHES
-        credit = batches * self._plan.batch_size - self._intake.ready
-        self._hub.answer(credit, self._plan.rollout_length)
+        credit = batches * self._plan.batch_size - self._intake.ready - self._elsewhere[1]
+        self._hub.answer(math.ceil(credit * self._hub.envs / envs), self._plan.rollout_length)
         self._changed.set()
 
     def _receive(self, sender: bytes, message: Message) -> None:
         if sender.startswith(self._config.token):
             self._hub.receive(sender, message)
 
-    def _update(self, steps: int) -> None:
-        started = time.perf_counter()
-        segments, new = self._intake.take(steps)
-        self._trainee.update(segments, new)
-        self._policy_lag = self._version - float(
-            np.maximum(segments.version, self._first_version).mean()
-        )
+    def _deadline(self) -> float:
+        """When to make do with a short batch, since an application's traffic may be low."""
+        if self._limit and self._hub.has_episodes and self._intake.ready >= LEAST_BATCH:
+            self._due = min(self._due, anyio.current_time() + self._config.batch_wait)
+        return self._due
+
+    @contextmanager
+    def _updating(self, segments: Segments | None, is_short: bool) -> Iterator[None]:
+        started, self._due = time.perf_counter(), math.inf
+        yield
+        if segments is not None:
+            versions = np.maximum(segments.version, self._first_version)
+            self._policy_lag = self._version - float(versions.mean())
         self._unpublished += 1
-        is_due = self._unpublished >= self._plan.publish_every or steps < self._plan.batch_size
-        if is_due or self._config.lockstep:
+        if self._unpublished >= self._plan.publish_every or is_short or self._config.lockstep:
             self._publish()
         self._update_seconds += time.perf_counter() - started
+
+    def _heed_earlier_learner(self) -> None:
+        self._outrank(self._hub.newest_elsewhere)
+
+    def _outrank(self, version: int) -> None:
+        """Go on above a version that an actor has from an earlier learner."""
+        if version >= self._first_version:
+            self._begin_versions(after_a_restart(max(version, self._version)))
 
     def _begin_versions(self, first: int) -> None:
         self._version, self._first_version = first - 1, first

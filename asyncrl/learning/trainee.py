@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from asyncrl.arrays import Array, every
-from asyncrl.errors import CheckpointError, LearnerError, SettingsError
+from asyncrl.errors import CheckpointError, LearnerError, ProcessError, SettingsError
 from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.replay import Replay
 from asyncrl.learning.transforming import transformed
@@ -29,11 +29,11 @@ class Trainee:
 
     replay: Replay | None = None
 
-    def __init__(self, config: LearnerConfig) -> None:
+    def __init__(self, config: LearnerConfig, local_rank: int = 0) -> None:
         torch.manual_seed(config.seed)
         self._algorithm = config.algorithm
         self._reward_limit = config.reward_limit
-        self.device = _find_device(config.device)
+        self.device = _find_device(config.device, local_rank)
         self._network: Any = config.algorithm.build(config.spaces, config.model, self.device)
         self._layout = config.model.layout(config.spaces)
         parameters = sum(parameter.numel() for parameter in self._network.parameters())
@@ -49,8 +49,7 @@ class Trainee:
     def update(self, segments: Segments, new: int) -> None:
         """Learn from these steps, of which `new` were in no earlier call."""
         with self._dropping(new):
-            batch = self._to_batch(self._prepared(segments))
-            self._attempt(lambda: self._algorithm.update(self._network, batch))
+            self._learn(segments, len(segments))
         self.trained_steps += new
         self.updates += 1
 
@@ -72,6 +71,10 @@ class Trainee:
                 self._live[name].copy_(torch.tensor(array))
         self.tensors = self._snapshot()
 
+    def _learn(self, segments: Segments, joined: int) -> None:
+        batch = self._to_batch(self._prepared(segments), joined)
+        self._attempt(lambda: self._algorithm.update(self._network, batch))
+
     @contextmanager
     def _dropping(self, steps: int) -> Iterator[None]:
         """If the block fails, count these steps as dropped."""
@@ -79,7 +82,7 @@ class Trainee:
             yield
         except Exception as error:
             self.dropped_steps += steps
-            if isinstance(error, LearnerError):
+            if isinstance(error, LearnerError | ProcessError):
                 raise
             raise self._blame(error) from error
 
@@ -120,7 +123,7 @@ class Trainee:
     def _tensor(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def _to_batch(self, segments: Segments) -> Batch:
+    def _to_batch(self, segments: Segments, joined: int) -> Batch:
         tensor, last = self._tensor, segments.length.cumsum() - 1
         first = np.roll(segments.terminated, 1)
         first[last + 1 - segments.length] = True
@@ -138,6 +141,7 @@ class Trainee:
             next_observation=tensor(segments.next_observation),
             longest=int(segments.length.max()),
             trained_steps=self.trained_steps,
+            joined=joined,
             sampled=sampled,
         )
 
@@ -148,9 +152,11 @@ def _mean(metric: torch.Tensor | float) -> float:
     return float(metric)
 
 
-def _find_device(name: str) -> torch.device:
+def _find_device(name: str, local_rank: int) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and local_rank:
+        name = f"cuda:{local_rank % max(torch.cuda.device_count(), 1)}"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise SettingsError(

@@ -11,6 +11,7 @@ from asyncrl.models.batch import Batch
 from asyncrl.models.config import Model
 from asyncrl.models.critic import Critic
 from asyncrl.models.inputs import Tensors, split
+from asyncrl.models.joint import count_parts
 from asyncrl.models.moments import PeakScaler
 from asyncrl.models.network import PolicyNetwork
 from asyncrl.models.optimizer import Adam
@@ -94,7 +95,7 @@ class ActorCritic(nn.Module):
         order = torch.randperm(len(batch), device=batch.reward.device)
         if self.policy.memory is not None:
             order = order[batch.first.cumsum(0) - 1].argsort(stable=True)
-        return iter(order.tensor_split(max(round(len(batch) / size), 1)))
+        return iter(order.tensor_split(count_parts(len(batch), size)))
 
     def step(
         self,

@@ -23,6 +23,7 @@ class Batch:
     next_observation: Tensor  # [s, ...], which follows that step
     longest: int  # the greatest segment length
     trained_steps: int  # in the batches before this one, over the run's life
+    joined: int  # n, and the steps that any other learners have of this batch
     sampled: Tensor | None = None  # [n], false for a greedy or overridden action; None if none is
 
     def __len__(self) -> int:

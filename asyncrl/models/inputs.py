@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from asyncrl.envs.fields import Leaf, Tree
 from asyncrl.envs.layout import OBSERVATION, Layout
 from asyncrl.models.config import CLIP, Model, image_axes
+from asyncrl.models.joint import evenly_spaced
 from asyncrl.models.moments import Moments
 
 Tensors = dict[str, Tensor]
@@ -53,11 +54,10 @@ class Inputs(nn.Module):
             moments, x = self._moments[leaf.name], fields[leaf.name]
             if leaf.name in self._images:
                 axes = [axis + 1 for axis in image_axes(leaf.shape)]
-                x = x[:: max(len(x) // IMAGES_OBSERVED, 1)].double().movedim(axes, [1, 2])
+                x = x[evenly_spaced(len(x), IMAGES_OBSERVED)].double().movedim(axes, [1, 2])
             elif leaf.name in self._lengths:
                 x = x.double()[is_item(fields[self._lengths[leaf.name]], leaf.shape[0])]
-            if len(x):
-                moments.update(x.reshape(-1, len(moments.mean)))
+            moments.update(x.reshape(-1, len(moments.mean)))
 
     def forward(self, fields: Tensors) -> Tensors:
         return {leaf.name: self._prepare(leaf, fields[leaf.name]) for leaf in self._leaves}

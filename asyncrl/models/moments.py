@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from asyncrl.models.joint import moments_of
+
 WILDEST = 30  # standard deviations; a row that lies further out counts as if it were there
 LEAST_COUNT = 100  # of rows, before that can be judged
 
@@ -31,9 +33,10 @@ class Moments(nn.Module):
             is_known = (self.variance > 0) & (self.count >= LEAST_COUNT)
             limit = torch.where(is_known, WILDEST / self.scale, math.inf)
             deviations.clamp_(-limit, limit)
-        share = len(rows) / self.count.mul_(self._decay).add_(len(rows))
-        shift = deviations.mean(0)
-        spread = deviations.sub_(shift).square_().mean(0)
+        count, shift, spread = moments_of(deviations)
+        if not count:
+            return
+        share = count / self.count.mul_(self._decay).add_(count)
         self.mean += share * shift
         self.variance += share * (spread - self.variance + (1 - share) * shift**2)
         torch.rsqrt(self.variance + 1e-12, out=self.scale)
@@ -58,9 +61,13 @@ class PeakScaler(nn.Module):
 
     def forward(self, values: Tensor, counted: Tensor | None = None) -> Tensor:
         """Values that aren't `counted` have no say, and come out as 0."""
-        own = values if counted is None else values[counted]
-        if len(own) < 2:
+        count, mean, variance = moments_of(
+            (values if counted is None else values[counted]).double()
+        )
+        if count < 2:
             return torch.zeros_like(values, dtype=torch.float32)
-        torch.maximum(self.peak * self._decay, own.std(), out=self.peak)
-        scaled = ((values - own.mean()) / (self.peak + 1e-12)).float()
+        torch.maximum(
+            self.peak * self._decay, (variance * (count / (count - 1))).sqrt(), out=self.peak
+        )
+        scaled = ((values - mean) / (self.peak + 1e-12)).float()
         return scaled if counted is None else scaled.where(counted, 0)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from asyncrl.models.joint import average
+
 
 class Adam(nn.Module):
     """Makes the parameters views of one vector, so that a step is a handful of kernels.
@@ -40,7 +42,7 @@ class Adam(nn.Module):
         self, loss: Tensor, learning_rates: Sequence[float], max_grad_norm: float | None = None
     ) -> None:
         """Descend on `loss`, with the norm of the whole gradient clipped."""
-        gradient = _gradient(loss, self._tensors, self._gradient)
+        gradient = average(_gradient(loss, self._tensors, self._gradient))
         excess = None
         if max_grad_norm is not None:
             excess = torch.linalg.vector_norm(gradient).div_(max_grad_norm).clamp_(min=1)

@@ -3,8 +3,10 @@
 import ipaddress
 import os
 import re
+import shutil
 import socket
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from asyncrl.wire.socket import Socket
 
 ANY_LOCAL_PORT = "tcp://127.0.0.1:*"
 IPC = "ipc://"
+ANY_HOST = ("*", "0.0.0.0", "[::]")
+MAX_FOLDER_BYTES = 64  # an ipc path can have about 100
 
 _TCP = re.compile(r"tcp://(\[[\da-fA-F:.]+\]|[a-zA-Z\d][a-zA-Z\d_.-]*|\*):(\d{1,5}|\*)", re.ASCII)
 
@@ -36,12 +40,48 @@ def checked(address: object, has_keys: bool, *, listens: bool) -> str:
     host, port = "127.0.0.1" if found[1] == "localhost" else found[1], found[2]
     if not listens and (host == "*" or not port.strip("*0")):
         raise SettingsError(f"{address} is for listening; connect to a host and a port")
-    if not has_keys and not _is_loopback(host):
+    if not has_keys and not is_loopback(host):
         raise SettingsError(
             f"{address} is not a loopback address, so it needs keys; make them with "
             f"asyncrl keygen, and pass the {'server' if listens else 'client'}'s file as keys"
         )
     return f"tcp://{host}:{port}"
+
+
+def host_of(address: str) -> str:
+    """Empty for ipc."""
+    return found[1] if (found := _TCP.fullmatch(address)) else ""
+
+
+def at_host(address: str, host: str) -> str:
+    """The address, with this host if it is for any."""
+    return address.replace(own, host, 1) if (own := host_of(address)) in ANY_HOST else address
+
+
+def reachable(listed: Iterable[str], lister: str, has_keys: bool) -> list[str]:
+    """Those of a server's addresses that a peer may connect to, which knows it as `lister`."""
+    addresses, host = [], host_of(lister)
+    for address in listed:
+        with suppress(SettingsError):
+            address = checked(at_host(address, host), has_keys, listens=False)
+            if is_local(lister) or not is_local(address):
+                addresses.append(address)
+    return addresses
+
+
+def is_local(address: str) -> bool:
+    return address.startswith(IPC) or is_loopback(host_of(address))
+
+
+@contextmanager
+def private_folder() -> Iterator[str]:
+    """A temporary folder for this user alone, whose path is short enough for ipc."""
+    too_deep = len(tempfile.gettempdir().encode()) > MAX_FOLDER_BYTES
+    folder = tempfile.mkdtemp(prefix="asyncrl-", dir="/tmp" if too_deep else None)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -69,7 +109,7 @@ def listening(
                 path.unlink(missing_ok=True)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     return False

@@ -8,6 +8,7 @@ import numpy as np
 
 from asyncrl.arrays import Array
 from asyncrl.wire.codec import Message
+from asyncrl.wire.relays import Relays
 from asyncrl.wire.segments import Segments
 from asyncrl.wire.weights import PolicyState, to_chunks
 
@@ -23,7 +24,7 @@ class _Peer:
     version: int = -1  # of the weights that it holds
     pull: int = 0  # its latest request for newer ones
     answered: int = 0
-    granted: dict[str, int] | None = None  # the last grant; None when one is owed
+    granted: dict[str, object] | None = None  # the last grant; None when one is owed
 
 
 class Hub:
@@ -47,8 +48,12 @@ class Hub:
         self._dismissed: set[bytes] = set()
         self.newest_elsewhere = -1  # the highest version that a peer came with
         self._version = -1
-        self._served = -1  # the highest that has left here
+        self.served = -1  # the highest that has left here, or any learner of its group
         self._chunks: list[Message] = []
+        self._relays = Relays()
+        self._streams: dict[bytes, set[int]] = {}  # that each peer has not closed
+        # Among several learners, a new peer's hello waits here until the others have let it go.
+        self.strangers: dict[bytes, Message] | None = None
 
     @property
     def marks(self) -> dict[bytes, int]:
@@ -56,35 +61,54 @@ class Hub:
         return self._marks | {identity: peer.received for identity, peer in self._peers.items()}
 
     def inherit(self, marks: Mapping[bytes, int]) -> None:
-        """Take nothing again that an earlier learner had. Call this before any message."""
-        self._marks = dict(marks)
+        """Take nothing again that an earlier learner, or another one, has had."""
+        for identity, mark in marks.items():
+            if identity not in self._peers:
+                self._marks[identity] = max(self._marks.pop(identity, 0), mark)
+        while len(self._marks) > MOST_MARKS:
+            del self._marks[next(iter(self._marks))]
 
     def dismiss(self, identity: bytes) -> None:
         """Forget a peer that has died, and what it may have sent last."""
-        self.shelve(identity)
+        self.release(identity)
         self._dismissed.add(identity)
+
+    def release(self, identity: bytes) -> int:
+        """Expect no more of a peer's streams. Returns its mark."""
+        self.shelve(identity)
+        if streams := self._streams.pop(identity, None):
+            self._on_closed(np.array(sorted(streams)))
+        return self._marks.get(identity, 0)
 
     def shelve(self, identity: bytes) -> None:
         """Give a silent peer's credit to the others. It may come back."""
         if (peer := self._peers.pop(identity, None)) is not None:
             self._heard.pop(identity, None)
-            self._marks[identity] = peer.received
+            self._relays.forget(identity)
+            self.inherit({identity: peer.received})
             self.envs -= peer.envs
-        if len(self._marks) > MOST_MARKS:
-            del self._marks[next(iter(self._marks))]
+
+    def welcome(self, identity: bytes, first: Message) -> None:
+        """Hear a new peer from now on."""
+        if identity not in self._dismissed:
+            self._peers[identity] = _Peer(received=self._marks.pop(identity, 0))
+            self.receive(identity, first)
 
     def publish(self, state: PolicyState) -> None:
         """Set the weights that the next `answer` serves. Their arrays must never change."""
         self._version, self._chunks = state.version, to_chunks(state)
+        self._relays.note_weights(state.version, self._chunks[0]["size"])
 
     def receive(self, sender: bytes, message: Message) -> None:
-        if sender in self._dismissed:
-            return
         if (peer := self._peers.get(sender)) is None:
-            peer = self._peers[sender] = _Peer(received=self._marks.pop(sender, 0))
+            if self.strangers is None:
+                self.welcome(sender, message)
+            elif message.kind == "hello":
+                self.strangers[sender] = message
+            return
         self._heard[sender] = peer
         if message.kind in ("hello", "pull"):
-            if not peer.pull and message["version"] > self._served:
+            if not peer.pull and message["version"] > self.served:
                 self.newest_elsewhere = max(self.newest_elsewhere, message["version"])
             peer.version, peer.pull = message["version"], message["pull"]
         if message.kind == "hello":
@@ -94,11 +118,19 @@ class Hub:
             peer.received = max(peer.received, message["acknowledged"])
             peer.resend = message["sent"] > peer.received
             peer.granted = None
+            self._relays.note_hello(sender, message)
         elif message.kind in ("segments", "closed") and message["sequence"] == peer.received + 1:
+            streams = message.arrays.get("stream", np.zeros(0)).ravel()
+            own = self._streams.setdefault(sender, set())
             if message.kind == "closed":
-                self._on_closed(message.arrays.get("stream", np.zeros(0)).ravel())
+                self._on_closed(streams)
+                own.difference_update(streams.tolist())
             else:
-                self._on_segments(Segments.checked(dict(message.arrays)))
+                self._on_segments(segments := Segments.checked(dict(message.arrays)))
+                # An application's episode that ends with a truncation is not closed besides.
+                is_over = (streams < 0) & segments.truncated
+                own.update(streams.tolist())
+                own.difference_update(streams[is_over].tolist())
             peer.received += 1
 
     def answer(self, credit: int, rollout_length: int) -> None:
@@ -113,15 +145,17 @@ class Hub:
         peers = self._peers if is_news or len(self._peers) <= FEW_PEERS else self._heard
         self._heard = {}
         for identity, peer in peers.items():
-            if peer.pull > peer.answered and self._version > peer.version:
-                peer.answered, self._served = peer.pull, self._version
+            source, is_served = self._relays.source(identity)
+            if is_served and peer.pull > peer.answered and self._version > peer.version:
+                peer.answered, self.served = peer.pull, self._version
                 for chunk in self._chunks:
                     self._send(chunk, identity)
-            grant = {
+            grant: dict[str, object] = {
                 "received": peer.received,
                 "resend": peer.resend,
                 "credit": math.ceil(max(credit, 0) * peer.envs / envs),
                 "rollout_length": rollout_length,
+                "source": source,
             }
             if grant != peer.granted:
                 context = {"answered": peer.answered, "version": self._version}

@@ -49,6 +49,12 @@ class ClientKeys:
             return cls(_key(content["secret"]), _key(content["server"]))
 
 
+def fresh_keys() -> tuple[ServerKeys, ClientKeys]:
+    """For a server and its one kind of peer, in memory only."""
+    (server_public, server_secret), (public, secret) = zmq.curve_keypair(), zmq.curve_keypair()
+    return ServerKeys(server_secret, {"own": public}), ClientKeys(secret, server_public)
+
+
 def generate(folder: Path, clients: Sequence[str], actors: Sequence[str] = ()) -> list[Path]:
     """Add these peers to the folder's server, which is made if need be. Its file comes first."""
     names = [*clients, *actors]

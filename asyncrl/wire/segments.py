@@ -11,6 +11,7 @@ from asyncrl.errors import ProtocolError
 
 STEP_COLUMNS = ("observation", "action", "log_prob", "version", "reward", "terminated")
 SEGMENT_COLUMNS = ("stream", "start", "length", "truncated", "next_observation")
+FLAT_COLUMNS = {*STEP_COLUMNS, *SEGMENT_COLUMNS} - {"observation", "action", "next_observation"}
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class Segments:
         for names, rows in ((STEP_COLUMNS, length.sum()), (SEGMENT_COLUMNS, len(length))):
             if any(columns[name].shape[:1] != (rows,) for name in names):
                 raise ProtocolError("the columns of segments disagree with their lengths")
+        if any(columns[name].ndim != 1 for name in FLAT_COLUMNS):
+            raise ProtocolError("a column of segments has too many dimensions")
+        if any(columns[name].dtype != bool for name in ("terminated", "truncated")):
+            raise ProtocolError("the flags of segments must be booleans")
         return cls(**columns)
 
     @classmethod

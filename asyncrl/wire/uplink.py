@@ -28,6 +28,9 @@ class Uplink:
         self.lockstep = False  # send at once; spend credit only on the weights that it came with
         self.has_episodes = False  # whether its steps are an application's
         self.is_serving = False  # whether the weights are in use even with no envs
+        self.is_relay = False
+        self.whereabouts: dict[str, str] = {}  # its `machine`, and where it could be a `relay`
+        self.source = ""  # the relay that the learner has chosen for it
         self.version = -1
         self._newest = -1  # the learner's version, as of the last grant
         self.rollout_length = 0  # the learner's choice; 0 until it has answered
@@ -45,6 +48,11 @@ class Uplink:
     def steps(self) -> int:
         """The steps that the learner isn't known to have."""
         return self._queue.steps + self.unacknowledged_steps
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether it asks for newer weights at once. Otherwise, the next hello is soon enough."""
+        return bool(self.envs or self.is_serving or self.is_relay)
 
     @property
     def has_credit(self) -> bool:
@@ -83,17 +91,19 @@ class Uplink:
             "pull": self._pull,
             "episodes": self.has_episodes,
         }
-        return self._send(Message("hello", fields))
+        return self._send(Message("hello", fields | self.whereabouts))
 
     def receive(self, message: Message) -> None:
         if message.kind == "grant":
             self._take_grant(message)
-        elif message.kind == "weights" and self._on_weights is not None:
-            state = self._assembler.add(message)
-            if state is not None and state.version > self.version:
-                self.version = state.version
-                self._on_weights(state)
-                self._pull_again()
+        elif message.kind == "weights" and (state := self._assembler.add(message)) is not None:
+            self.adopt(state)
+
+    def adopt(self, state: PolicyState) -> None:
+        if self._on_weights is not None and state.version > self.version:
+            self.version = state.version
+            self._on_weights(state)
+            self._pull_again()
 
     def _post(self, kind: str, steps: int, arrays: Mapping[str, Array]) -> None:
         self._sequence += 1
@@ -107,6 +117,7 @@ class Uplink:
             self.unacknowledged_steps -= self._unacknowledged.popleft()["steps"]
         self._credit, self._newest = grant["credit"], grant["version"]
         self.rollout_length = grant["rollout_length"]
+        self.source = str(grant.fields.get("source", ""))
         if grant["resend"]:
             for message in self._unacknowledged:
                 self._send(message)
@@ -116,5 +127,5 @@ class Uplink:
 
     def _pull_again(self) -> None:
         self._pull += 1
-        if self.envs or self.is_serving:  # otherwise, the next hello is soon enough
+        if self.is_eager:
             self._send(Message("pull", {"version": self.version, "pull": self._pull}))

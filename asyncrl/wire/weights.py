@@ -1,6 +1,8 @@
 """Versioned weights, cut into messages and put together again."""
 
 import math
+import weakref
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -62,6 +64,7 @@ class Assembler:
         self._listing: list[Any] = []
         self._data: Array = np.zeros(0, np.uint8)
         self._expected = (0, 0)  # version, offset
+        self._spare: deque[Array] = deque(maxlen=1)
 
     def add(self, chunk: Message) -> PolicyState | None:
         """The weights, if this chunk completes them."""
@@ -69,7 +72,7 @@ class Assembler:
         if offset == 0:
             is_whole = len(data) == chunk["size"]
             self._listing = chunk.json
-            self._data = data if is_whole else np.empty(chunk["size"], np.uint8)
+            self._data = data if is_whole else self._room(chunk["size"])
         elif (version, offset) != self._expected:
             return None
         if self._data is not data:
@@ -83,3 +86,12 @@ class Assembler:
             size = math.prod(shape) * DTYPES[dtype].itemsize
             weights[name], rest = rest[:size].view(DTYPES[dtype]).reshape(shape), rest[size:]
         return PolicyState(weights, version)
+
+    def _room(self, size: int) -> Array:
+        """Memory that nothing uses any more, since the kernel is slow to supply fresh pages."""
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) != size:
+            memory = np.empty(size, np.uint8)
+        lent = np.frombuffer(memory.data, np.uint8)  # which every view of it keeps alive
+        weakref.finalize(lent, self._spare.append, memory).atexit = False
+        return lent

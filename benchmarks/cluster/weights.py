@@ -1,6 +1,7 @@
 """W7: weights over tcp to receivers in other processes, beside raw ZMQ frames of the same bytes.
 
 Run it as `python -m benchmarks.cluster.weights`. The weights are tensors of up to 16 MB.
+Receivers get a transfer each, as on separate machines; or they share one, as on the same machine.
 """
 
 import asyncio
@@ -20,21 +21,24 @@ import uvloop
 
 from asyncrl.tasks import race
 from asyncrl.wire import keys
+from asyncrl.wire.addresses import private_folder
 from asyncrl.wire.codec import Message
 from asyncrl.wire.connection import Connection, Route
 from asyncrl.wire.hub import Hub
+from asyncrl.wire.sharing import SharingConnection
 from asyncrl.wire.socket import Socket
 from asyncrl.wire.weights import CHUNK_BYTES, PolicyState
 
-MEGABYTES, RECEIVERS = (1, 50, 500), (1, 8)
+MEGABYTES, RECEIVERS = (1, 50, 500), ((1, "apart"), (8, "apart"), (8, "sharing"))
 TENSOR_BYTES = 16_000_000
-LEAST_ROUNDS, LEAST_SECONDS = 3, 1.0
+WARM_UP = 2  # rounds
+LEAST_ROUNDS, LEAST_SECONDS = 6, 1.0
 
 
 async def receive(way: str, address: str, name: str, key_file: str) -> None:
-    """Take weights until the sender says stop, and print the loop's longest stall in ms."""
+    """Take weights until the input closes, and print the loop's longest stall in ms."""
     route = Route(address, keys.ClientKeys.read(key_file) if key_file else None)
-    held, stalls = [None], [0.0]
+    held, stalls, ended = [None], [0.0], asyncio.Event()
     if way == "raw":
         socket = Socket.connect(address, name.encode(), route.keys)._socket
         socket.send(b"ready")
@@ -43,20 +47,27 @@ async def receive(way: str, address: str, name: str, key_file: str) -> None:
                 socket.send(b"done")
 
     async def tick() -> None:
-        while held[0] is None or held[0].weights:
+        await connection.wait_until(lambda: connection.uplink.version >= WARM_UP)
+        while True:
             started = time.perf_counter()
             await asyncio.sleep(0.001)
             stalls.append(time.perf_counter() - started - 0.001)
 
-    connection = Connection(partial(held.__setitem__, 0), lambda: None)
-    connection.uplink.envs = 1
-    await race(partial(connection.serve, route, name.encode()), tick)
+    with private_folder() as folder:
+        hold = partial(held.__setitem__, 0)
+        connection = (
+            Connection(hold, int) if way == "apart" else SharingConnection(hold, int, folder)
+        )
+        connection.uplink.envs = 1
+        asyncio.get_running_loop().add_reader(0, ended.set)
+        await race(partial(connection.serve, route, name.encode()), tick, ended.wait)
     print(1000 * max(stalls))
 
 
 def rounds() -> Iterator[int]:
+    yield from range(WARM_UP)
     started = time.perf_counter()
-    for number in count():
+    for number in count(WARM_UP):
         if number > LEAST_ROUNDS and time.perf_counter() > started + LEAST_SECONDS:
             return
         yield number
@@ -83,9 +94,8 @@ async def send_weights(socket: Socket, weights: dict, names: list[bytes]) -> lis
                 news.clear()
                 await news.wait()
             seconds.append(time.perf_counter() - started)
-        hub.publish(PolicyState({}, version + 1))
-        exchange()
-        await asyncio.sleep(0.5)
+            if not version:
+                await asyncio.sleep(1)  # for all to have found their relay
 
     seconds: list[float] = []
     await race(partial(socket.read, exchange), publish)
@@ -123,11 +133,12 @@ async def measure(way: str, weights: dict, receivers: int, files: list) -> tuple
         children = []
         for name in names:
             command = [sys.executable, "-m", __spec__.name, way, socket.address, name, files[1]]
-            children.append(stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)))
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            children.append(stack.enter_context(subprocess.Popen(command, **pipes)))
             stack.callback(children[-1].kill)
         seconds = await (send_raw if way == "raw" else send_weights)(socket, weights, names)
-        stall = 0 if way == "raw" else max(float(child.stdout.read()) for child in children)
-    return median(seconds[1:]), stall
+        stall = 0 if way == "raw" else max(float(child.communicate()[0]) for child in children)
+    return median(seconds[WARM_UP:]), stall
 
 
 def main() -> None:
@@ -135,14 +146,21 @@ def main() -> None:
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         links = {"plain": ["", ""], "CURVE": keys.generate(Path(folder), [], ["actor"])}
-        for size, receivers, link in product(MEGABYTES, RECEIVERS, links):
+        for size, (receivers, ours), link in product(MEGABYTES, RECEIVERS, links):
             data = np.ones(size * 1_000_000 // 4, np.float32)
             weights = dict(enumerate(np.array_split(data, -(-data.nbytes // TENSOR_BYTES))))
-            (ours, stall), (raw, _) = (
-                uvloop.run(measure(way, weights, receivers, links[link])) for way in ("ours", "raw")
+            (taken, stall), (raw, _) = (
+                uvloop.run(measure(way, weights, receivers, links[link])) for way in (ours, "raw")
             )
-            rates = [f"{size * receivers / 1000 / seconds:.2f}" for seconds in (ours, raw)]
-            cells = [size, receivers, link, *rates, f"{raw / ours:.0%}", f"{stall:.0f}"]
+            rates = [f"{size * receivers / 1000 / seconds:.2f}" for seconds in (taken, raw)]
+            cells = [
+                size,
+                f"{receivers} {ours}",
+                link,
+                *rates,
+                f"{raw / taken:.0%}",
+                f"{stall:.0f}",
+            ]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

@@ -1,6 +1,6 @@
 """A job on three hosts, through every kind of fault. Run it in a network namespace of its own.
 
-The hosts are namespaces on one bridge. Redis is here, at .1, and the learner at .2.
+The hosts are namespaces on one bridge. Redis is here, at .1, and two learners are at .2.
 """
 
 import asyncio
@@ -55,16 +55,25 @@ class Bookkeeper(asyncrl.PPO):
     """Writes each step's reward at its place in the history, so a rollback overwrites it."""
 
     def update(self, network, batch):
+        from asyncrl.models.joint import JOINT  # which imports torch
+
+        joint = JOINT.get()
         with open("history", "r+b") as file:
-            file.seek(8 * batch.trained_steps)
+            file.seek(8 * (batch.trained_steps + sum(joint.sizes[: joint.rank])))
             file.write(batch.reward.numpy().tobytes())
         return super().update(network, batch)
+
+
+def numbers(span):
+    """One learner may not have written its part of the last batch yet."""
+    rewards = np.fromfile("history")[span]
+    return ((rewards[: np.append(rewards, 0).argmin()] - 1) / SCALE).astype(int)
 
 
 def history(steps=None):
     """For each env, the numbers of its steps that were trained on."""
     by_env = defaultdict(list)
-    for number in ((np.fromfile("history")[:steps] - 1) / SCALE).astype(int).tolist():
+    for number in numbers(slice(steps)).tolist():
         by_env[number >> STEP_BITS].append(number % (1 << STEP_BITS))
     return by_env
 
@@ -81,8 +90,7 @@ def progress(what, envs=1):
     done = os.path.getsize("history") // 8
 
     def has_grown():
-        numbers = ((np.fromfile("history")[done:] - 1) / SCALE).astype(int)
-        return len(set((numbers >> STEP_BITS).tolist())) >= envs
+        return len(set((numbers(slice(done, None)) >> STEP_BITS).tolist())) >= envs
 
     until(has_grown, what)
 
@@ -90,7 +98,7 @@ def progress(what, envs=1):
 class Network:
     def __init__(self, stack):
         self._stack, self._hosts = stack, {}
-        self.run(1, "ip link set lo up; ip link add name hub up type bridge")
+        self.run(1, "ip link add name hub up type bridge")
         self.run(1, f"ip addr add {NET}.1/24 dev hub")
         for host in (2, 3, 4):
             pid = self.start(1, "unshare", "--net", "sleep", "600").pid
@@ -101,6 +109,7 @@ class Network:
                 1, f"ip link add name v{host} master hub up type veth peer name eth netns {pid}"
             )
             self.run(host, f"ip addr add {NET}.{host}/24 dev eth; ip link set eth up")
+            self.run(host, "ip link set lo up")
 
     def run(self, host, script):
         subprocess.run([*self._hosts.get(host, []), "sh", "-ec", script], check=True)
@@ -133,7 +142,7 @@ def main(stack, rng):
 
     def start_learner():  # at a new port each time
         flags = f"--address tcp://{NET}.2:* --keys keys/server.key --run-dir run --resume"
-        flags += " --algo ppo --steps 9999999 --evaluate-every 0 --processes 0"
+        flags += " --algo ppo --steps 9999999 --evaluate-every 0 --processes 0 --learners 2"
         flags += " --checkpoint-interval 1 --snapshot-interval 1 --frozen-after 1.5"
         return network.start(2, sys.executable, "-m", __spec__.name, "learner", ENV, *flags.split())
 
@@ -154,14 +163,15 @@ def main(stack, rng):
     network.run(cut, "nft flush ruleset")
     start_redis()
     progress("the partition to heal", 96)
-    assert all(steps == list(range(1, len(steps) + 1)) for steps in history().values())
+    # An actor that has gone over to the other learner may have its steps trained out of order.
+    until(lambda: all(max(own) == len(own) for own in history().values()), "no step to be missing")
     until(lambda: ask("status").count(" actor ") == 2, "all to be listed again")
 
     stopped, killed = rng.sample([3, 4], 2)
     actors[stopped].send_signal(signal.SIGSTOP)
     actors[killed].kill()
     actors[killed] = start_actor(killed)
-    psutil.Process(learner.pid).children()[0].suspend()
+    psutil.Process(learner.pid).children()[rng.randrange(2)].suspend()
     until(lambda: "It is being replaced" in Path("log").read_text(), "the frozen learner's end")
     actors[stopped].send_signal(signal.SIGCONT)
     until(lambda: checkpoint().version > 1_000_000, "a new learner process")
@@ -189,12 +199,12 @@ def main(stack, rng):
 
     about = checkpoint().about
     steps = history(about["trained_steps"]).values()
-    assert all(own == sorted(set(own)) for own in steps)
+    assert all(len(own) == len(set(own)) for own in steps)
     assert sum(map(len, steps)) == about["trained_steps"]
     texts = [Path(name).read_text() for name in ("log", "run/settings.json", "run/metrics.jsonl")]
     assert not any("a-password" in text or "Traceback" in text for text in texts)
     # Each of two rollbacks may take a second of what 96 envs can make, and two batches.
-    lost = sum(own[-1] - len(own) for own in steps)
+    lost = sum(max(own) - len(own) for own in steps)
     assert lost <= 2 * (96 / 0.01 + 2 * 1536)
     print(f"rolled back {lost} of {about['trained_steps']} steps")
 

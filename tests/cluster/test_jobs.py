@@ -1,11 +1,8 @@
 """`asyncrl actor` and the learners that it joins."""
 
 import asyncio
-import os
-import shutil
 import socket
 import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -16,12 +13,8 @@ from asyncrl.cluster.directory import Directory, Member
 from asyncrl.cluster.visitor import ask_for_setup
 from asyncrl.wire import keys
 from asyncrl.wire.connection import Route
-from tests.toys import ROOT, Counter, balances, start_python, until
-
-
-def require(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        (pytest.fail if "CI" in os.environ else pytest.skip)(f"needs {', '.join(missing)}")
+from tests.hosts import require, run_isolated
+from tests.toys import Counter, balances, start_python, until
 
 
 @pytest.fixture
@@ -117,18 +110,5 @@ async def test_no_error_quotes_a_password(redis_url, tmp_path):
 
 @pytest.mark.timeout(300)
 def test_a_job_on_three_hosts_solves_cartpole_through_faults_and_trains_no_step_twice(tmp_path):
-    require("redis-server", "nft", "ip", "unshare", "nsenter")
-    command = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        sys.executable,
-        "-m",
-        "tests.cluster.chaos",
-        "0",
-    ]
-    (tmp_path / "log").touch()
-    variables = os.environ | {"PYTHONPATH": str(ROOT)}
-    result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr + (tmp_path / "log").read_text()[-3000:]
-    print(result.stdout)
+    require("redis-server", "nft", "nsenter")
+    print(run_isolated(tmp_path, "-m", "tests.cluster.chaos", 0))

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete
 import asyncrl
 from asyncrl import DQN, IMPALA, PPO, SAC, Limits, Model, SettingsError, Spaces, Trainer
 from asyncrl.models.moments import Moments
-from asyncrl.reporting.stats import Ledger
+from asyncrl.reporting.ledger import Ledger
 from tests.batches import batch_of
 from tests.desks import PAIR, with_traffic
 from tests.toys import Counter, balances

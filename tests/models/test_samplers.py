@@ -92,8 +92,26 @@ def test_a_spread_gives_each_env_an_epsilon_of_its_own_over_the_whole_range():
     epsilons = (1 - np.exp(log_probs[:50])) * 4 / 3
     powers = np.sort(np.log(epsilons) / np.log(0.4))
     np.testing.assert_allclose(powers, np.linspace(1, 8, 50), atol=0.3)
+    streams = np.arange(ROWS)
     samples, _ = greedily(spread=7, streams=streams)
-    np.testing.assert_allclose((samples != 2).reshape(-1, 50).mean(0), epsilons * 0.75, atol=0.05)
+    _, log_probs = greedily(spread=7, streams=streams, explore=np.zeros((ROWS, 1)))
+    tenths = log_probs.argsort().reshape(10, -1)
+    expected = 1 - np.exp(log_probs[tenths]).mean(1)
+    np.testing.assert_allclose((samples[tenths] != 2).mean(1), expected, atol=0.025)
+
+
+def test_an_envs_random_choice_lasts_and_stays_allowed():
+    dice, rng = GreedyDice(Actions(Discrete(4)), Sampler(), seed=0), np.random.default_rng(0)
+    streams, chosen = np.arange(100), []
+    for _ in range(200):
+        rng.shuffle(streams)
+        dice.steer({"epsilon": 1, "epsilon_spread": 0}, streams)
+        allowed = np.tile(np.arange(4) != 1, (100, 1))
+        chosen.append(dice.decide(np.zeros((100, 4)), allowed, None)[0][streams.argsort()])
+    np.testing.assert_allclose(
+        np.bincount(np.ravel(chosen)) / 20_000, np.r_[1, 0, 1, 1] / 3, atol=0.03
+    )
+    assert (np.diff(chosen, axis=0) == 0).mean() == pytest.approx(2 / 3 + 1 / 9, abs=0.02)
 
 
 def test_squashed_samples_have_the_density_that_is_reported():

@@ -1,11 +1,12 @@
-from asyncrl.reporting.stats import CrewReport, LearnerReport, Ledger
+from asyncrl.reporting.ledger import Ledger
+from asyncrl.reporting.stats import CrewReport, LearnerReport
 from tests.toys import balances
 
 
 def ledger_with(steps):
     ledger = Ledger(crews=1)
     ledger.note_crew(0, CrewReport(actors=2, steps=steps, pending_steps=10))
-    ledger.note_learner(LearnerReport(trained_steps=60, pending_steps=30))
+    ledger.note_learners([LearnerReport(trained_steps=60, pending_steps=30)])
     return ledger
 
 
@@ -19,7 +20,7 @@ def test_what_a_dead_process_held_is_lost():
     ledger.write_off_crew(0)
     ledger.settle()
     assert (ledger.stats().lost_steps, ledger.stats().actors) == (10, 0)
-    ledger.write_off_learner()
+    ledger.write_off_learners()
     ledger.settle()
     assert ledger.stats().lost_steps == 40
     assert balances(ledger.stats())
