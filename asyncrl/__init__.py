@@ -6,14 +6,17 @@ from asyncrl.acting.evaluation import Evaluation
 from asyncrl.agents import BaseAgent, DQNAgent, PPOAgent, SACAgent
 from asyncrl.algorithms.base import Plan
 from asyncrl.algorithms.dqn import DQN
+from asyncrl.algorithms.grpo import GRPO
 from asyncrl.algorithms.impala import IMPALA
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.returns import vtrace
 from asyncrl.algorithms.sac import SAC
 from asyncrl.algorithms.schedule import Schedule
 from asyncrl.algorithms.views import SlidingWindows, Trajectories, WholeEpisodes
+from asyncrl.chat_agent import ChatAgent
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.spaces import Spaces
+from asyncrl.envs.text import TextTask
 from asyncrl.envs.threads import threaded
 from asyncrl.episodes.handle import Episode
 from asyncrl.errors import (
@@ -30,15 +33,18 @@ from asyncrl.errors import (
     UnavailableError,
     UsageError,
 )
+from asyncrl.learning.broadcast import WeightReceiver
+from asyncrl.learning.worker import PolicyWorker
 from asyncrl.models.batch import Batch, ReplayBatch
 from asyncrl.models.checkpoint import load
-from asyncrl.models.config import Model
+from asyncrl.models.config import LanguageModel, Model
 from asyncrl.models.samplers import Sampler
 from asyncrl.options import Limits, Logging, Rank, Ray, Supervision
 from asyncrl.remote.client import Client, connect
 from asyncrl.reporting.stats import ActorStats, Stats
 from asyncrl.serving.async_policy import AsyncPolicy
 from asyncrl.trainer import Trainer
+from asyncrl.wire.stream import pull_weights
 from asyncrl.wire.weights import PolicyState
 
 if TYPE_CHECKING:
@@ -46,6 +52,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DQN",
+    "GRPO",
     "IMPALA",
     "PPO",
     "SAC",
@@ -55,6 +62,7 @@ __all__ = [
     "AsyncRLError",
     "BaseAgent",
     "Batch",
+    "ChatAgent",
     "CheckpointError",
     "Client",
     "DQNAgent",
@@ -62,6 +70,7 @@ __all__ = [
     "Episode",
     "EpisodeError",
     "Evaluation",
+    "LanguageModel",
     "LearnerError",
     "Limits",
     "Logging",
@@ -72,6 +81,7 @@ __all__ = [
     "Plan",
     "PolicyError",
     "PolicyState",
+    "PolicyWorker",
     "Pool",
     "ProcessError",
     "Rank",
@@ -85,13 +95,16 @@ __all__ = [
     "Spaces",
     "Stats",
     "Supervision",
+    "TextTask",
     "Trainer",
     "Trajectories",
     "UnavailableError",
     "UsageError",
+    "WeightReceiver",
     "WholeEpisodes",
     "connect",
     "load",
+    "pull_weights",
     "threaded",
     "vtrace",
 ]

@@ -87,7 +87,9 @@ class _TrainingAgent(BaseAgent):
         self._env_num = env_num
         self._logging = Logging(wandb=use_wandb, tensorboard=use_tensorboard)
         self._keywords: dict[str, Any] = {"run_dir": run_dir, "seed": seed, "device": device}
-        self._keywords["learners"] = Rank(rank, world_size)
+        self._keywords["learners"] = (
+            None if (rank, world_size) == (0, 1) else Rank(rank, world_size)
+        )
         self._checkpoint: Checkpoint | None = None
         self._policy: Policy | None = None
         self._state: Array | None = None

@@ -59,6 +59,8 @@ class Run(Goal):
     async def execute(self, monitor: Monitor) -> Stats:
         """Train to the first limit. However that ends, pause the fleet and write a checkpoint."""
         fleet = monitor.fleet
+        if fleet.end_of_training is not None:
+            raise UsageError(f"this trainer's learner has {fleet.end_of_training}; make a new one")
         if self.seconds is not None and fleet.settings.reproducible:
             raise UsageError("a reproducible run can't have a time limit; give it steps instead")
         if self.until_return is not None:
@@ -108,7 +110,6 @@ class Run(Goal):
         ledger = monitor.fleet.ledger
         try:
             await monitor.fleet.pause(restore=self._solution)
-            ledger.solved = self._solution is not None
         finally:
             ledger.end_run()
 

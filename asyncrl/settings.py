@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from asyncrl.algorithms.base import Algorithm
 from asyncrl.algorithms.catalog import algorithm_from, describe_algorithm, head_for
+from asyncrl.algorithms.grpo import GRPO
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.envs.pool import Pool
@@ -67,6 +68,7 @@ class Settings:
         return {
             **{name: getattr(self, name) for name in ("env", *names, "transport", "inference")},
             **learners,
+            **({} if self.launcher is None else {"launcher": "ray"}),
             **describe_algorithm(self.algorithm),
             "model": {k: v for k, v in self.model.describe().items() if k != "head"},
             "limits": dict(vars(self.limits)),
@@ -174,7 +176,10 @@ class Wishes:
             )
         algorithm = self.algorithm
         if algorithm is None:
-            algorithm = algorithm_from(start.about) if start and "algo" in start.about else PPO()
+            usual = PPO() if model.language is None else GRPO()
+            algorithm = algorithm_from(start.about) if start and "algo" in start.about else usual
+        if isinstance(algorithm, GRPO) != (model.language is not None):
+            raise SettingsError("a TextTask is learned by GRPO, and GRPO learns only a TextTask")
         if start is not None:
             start.require_head(head_for(algorithm))
         envs, cores = DEFAULT_ENVS, self.limits.cores  # the learner's too, since actors are niced
@@ -191,12 +196,41 @@ class Wishes:
                 source.spaces, model, start.about.get("algorithm", {}) if start else {}
             )
             envs, cores = REPLAY_ENVS, max(cores // 2, 1)
+        if isinstance(algorithm, GRPO):
+            return self._for_text(source, model, algorithm)
         processes = self._processes(source, pool, cores)
         if self.inference == "central" and not processes:
             raise SettingsError("central inference serves actor processes; set processes too")
         actors, width = self._size(source, pool, max(processes, 1), envs)
         if pool is not None and source.builds(width) > len(pool):
             raise SettingsError(f"envs_per_actor is {width}, but the pool has only {len(pool)}")
+        return self._with(source, model, algorithm, processes, actors, width)
+
+    def _for_text(self, source: EnvSource, model: Model, algorithm: GRPO) -> Settings:
+        """An actor plays a group at a time, and each process has a copy of the model."""
+        size = algorithm.group_size
+        if (
+            self.reproducible
+            or self.inference == "central"
+            or self.envs_per_actor not in (None, size)
+        ):
+            raise SettingsError(
+                "reproducible, inference and envs_per_actor don't apply to a TextTask"
+            )
+        processes = self._processes(source, None, 1)
+        return self._with(
+            source, model, algorithm, processes, algorithm.plan(1, model).batch_size // size, size
+        )
+
+    def _with(
+        self,
+        source: EnvSource,
+        model: Model,
+        algorithm: Algorithm,
+        processes: int,
+        actors: int,
+        width: int,
+    ) -> Settings:
         settings = Settings(
             env=source.id or source.name + " (from a factory)" * (source.factory is not None),
             reward_threshold=source.reward_threshold,

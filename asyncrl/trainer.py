@@ -7,7 +7,7 @@ from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import anyio
 
@@ -16,16 +16,19 @@ from asyncrl.algorithms.base import Algorithm
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.autoscaling import autoscale
 from asyncrl.cluster.fleet import Fleet
+from asyncrl.cluster.operator import Operator
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.probe import probe
 from asyncrl.envs.source import EnvLike, EnvSource
 from asyncrl.envs.spaces import Spaces
+from asyncrl.envs.text import Messages, TextTask, as_messages
 from asyncrl.episodes.handle import Episode, EpisodeHost, LocalEpisode
 from asyncrl.episodes.terms import Terms
-from asyncrl.errors import UsageError, require_extra, require_int, require_number
+from asyncrl.errors import SettingsError, UsageError, require_extra, require_int, require_number
 from asyncrl.files import PathLike
+from asyncrl.learning.worker import PolicyWorker
 from asyncrl.models.checkpoint import Place, require_own_folder
-from asyncrl.models.config import Model, as_model
+from asyncrl.models.config import LanguageModel, Model, as_model
 from asyncrl.monitor import Monitor
 from asyncrl.options import Limits, Logging, Rank, Ray, Supervision
 from asyncrl.reception import Reception
@@ -55,7 +58,7 @@ class Trainer(EpisodeHost):
 
     def __init__(
         self,
-        env: EnvLike | Spaces,
+        env: EnvLike | Spaces | TextTask,
         algorithm: Algorithm | None = None,
         *,
         actors: int | None = None,
@@ -63,7 +66,7 @@ class Trainer(EpisodeHost):
         processes: int | None = None,
         learners: int | Rank | None = None,
         launcher: Ray | None = None,
-        model: "Model | nn.Module | None" = None,
+        model: "Model | nn.Module | LanguageModel | PathLike | None" = None,
         device: str = "auto",
         seed: int | None = None,
         run_dir: PathLike | None = None,
@@ -138,7 +141,18 @@ class Trainer(EpisodeHost):
     @property
     def policy(self) -> AsyncPolicy:
         """A policy server on this loop that follows the learner's weights."""
-        return self._fleet.local.policy
+        return self._env_fleet.local.policy
+
+    @property
+    def learner(self) -> PolicyWorker:
+        """The learner's health, device, memory, profiling, collective and reference calls."""
+        return self.learners[0]
+
+    @property
+    def learners(self) -> list[PolicyWorker]:
+        """Each of this trainer's, by rank."""
+        ranks, is_open = range(self.settings.learners), lambda: not self._closed
+        return [cast(PolicyWorker, Operator(self._fleet, rank, is_open)) for rank in ranks]
 
     def stats(self) -> Stats:
         return self._fleet.ledger.stats()
@@ -193,7 +207,7 @@ class Trainer(EpisodeHost):
 
     async def configure_envs(self, **options: Any) -> None:
         """Pass these to every env's resets from now on, with those of earlier calls."""
-        await self._open_supervisor.run(partial(self._fleet.configure, deepcopy(options)))
+        await self._open_supervisor.run(partial(self._env_fleet.configure, deepcopy(options)))
 
     async def watch(self, interval: float = 0.5) -> AsyncIterator[Stats]:
         """Statistics every `interval` seconds of this run, or else of the next, and at its end."""
@@ -211,7 +225,7 @@ class Trainer(EpisodeHost):
         self,
         episodes: int = 10,
         *,
-        env: EnvLike | None = None,
+        env: EnvLike | TextTask | None = None,
         seed: int | None = None,
         deterministic: bool = True,
     ) -> Evaluation:
@@ -221,10 +235,21 @@ class Trainer(EpisodeHost):
             snapshot = self._fleet.snapshot()
             other = None
             if env is not None and env is not self._env:
-                other = await probe(env, turns=self._fleet.source.turns), _pool(env)
+                other = await _source_of(env, self.settings.model, self._fleet.source), _pool(env)
             return await self._fleet.evaluate(snapshot, episodes, other, seed, deterministic)
 
         return await self._open_supervisor.run(evaluate)
+
+    async def chat(
+        self, messages: str | Messages, *, max_new_tokens: int = 256, temperature: float = 0
+    ) -> str:
+        """A language model's reply, by its newest weights. Concurrent calls are batched."""
+        if self.settings.model.language is None:
+            raise UsageError("only a trainer of a TextTask can chat; use trainer.policy")
+        require_int("max_new_tokens", max_new_tokens)
+        require_number("temperature", temperature, 0)
+        manner = as_messages(messages, "messages"), int(max_new_tokens), float(temperature)
+        return await self._open_supervisor.run(partial(self._fleet.chat, *manner))
 
     async def find_episode(self, id: str) -> Episode:
         return LocalEpisode(self._fleet.desk, self._fleet.desk.find(id))
@@ -238,7 +263,7 @@ class Trainer(EpisodeHost):
 
         Any address but ipc or loopback needs `keys`, the server's file from `asyncrl keygen`.
         """
-        self._fleet.desk.require_open()
+        self._env_fleet.desk.require_open()
         return await self._reception.listen(address, keys)
 
     async def admit_actors(
@@ -251,7 +276,7 @@ class Trainer(EpisodeHost):
         known = None if keys is None else ServerKeys.read(keys, "actors")
         address = checked(address, keys is not None, listens=True)
         return await asyncio.shield(
-            self._open_supervisor.start(partial(self._fleet.admit, address, known))
+            self._open_supervisor.start(partial(self._env_fleet.admit, address, known))
         )
 
     async def save(self, path: Place) -> None:
@@ -277,7 +302,7 @@ class Trainer(EpisodeHost):
         await self._open_supervisor.run(save)
 
     async def _start(self, terms: Terms) -> Episode:
-        return LocalEpisode(self._fleet.desk, self._fleet.desk.start(terms))
+        return LocalEpisode(self._fleet.desk, self._env_fleet.desk.start(terms))
 
     async def _execute(self, run: Run) -> Stats:
         with self._runs.running(run):
@@ -294,11 +319,7 @@ class Trainer(EpisodeHost):
                 folder = stack.enter_context(RunFolder.claimed(wishes.run_dir))
             start = await off_loop(starting_point, resume, folder, wishes.model)
             model = start.model if start else wishes.model or Model()
-            env, central = self._env, model.critic == "central"
-            if isinstance(env, Spaces):
-                source = EnvSource.without_envs(env, central)
-            else:
-                source = await probe(env, central)
+            source = await _source_of(self._env, model)
             if start is not None:
                 start.require_for(source.spaces, wishes.model)
                 start = on_env(start, source.id, is_same_run=self._resume is True)
@@ -315,6 +336,12 @@ class Trainer(EpisodeHost):
     @property
     def _fleet(self) -> Fleet:
         return self._monitor.fleet
+
+    @property
+    def _env_fleet(self) -> Fleet:
+        if self.settings.model.language is not None:
+            raise UsageError("that is not for a trainer of a TextTask; its model answers `chat`")
+        return self._fleet
 
     @property
     def _monitor(self) -> Monitor:
@@ -336,5 +363,22 @@ def _attach(launcher: Ray) -> int:
     return attach(launcher)
 
 
-def _pool(env: EnvLike | Spaces) -> Pool | None:
+async def _source_of(
+    env: EnvLike | Spaces | TextTask, model: Model, trained_on: EnvSource | None = None
+) -> EnvSource:
+    if isinstance(env, TextTask) != (model.language is not None):
+        raise SettingsError(
+            "a TextTask goes with a language model, as in "
+            "Trainer(task, model='distilbert/distilgpt2'), and neither goes with anything else"
+        )
+    if isinstance(env, TextTask):
+        assert model.language is not None
+        return env.source(model.language.max_length)
+    central = model.critic == "central" and trained_on is None
+    if isinstance(env, Spaces):
+        return EnvSource.without_envs(env, central)
+    return await probe(env, central, trained_on.turns if trained_on else None)
+
+
+def _pool(env: object) -> Pool | None:
     return env if isinstance(env, Pool) else None

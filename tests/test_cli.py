@@ -196,7 +196,7 @@ def test_every_setting_has_a_key_and_a_flag():
 
     assert {table: names(kind) for table, kind in config.TABLES.items()} == {
         "algorithm": names(*ALGORITHMS.values()) - {"transform"},
-        "model": names(asyncrl.Model) - {"head"},
+        "model": names(asyncrl.Model) - {"head", "language"},
         "limits": names(asyncrl.Limits),
         "supervision": names(asyncrl.Supervision),
         "logging": names(asyncrl.Logging) - {"callbacks"},

@@ -93,7 +93,7 @@ SCRIPT = """
         options = {"actors": 8 * rank, "envs_per_actor": 8, "processes": 0, "run_dir": "run"}
         async with asyncrl.Trainer("CartPole-v1", **options) as trainer:
             stats = await (trainer.run() if rank else trainer.run(until_return=100))
-            assert stats.solved != bool(rank)
+            assert stats.solved
             assert stats.steps == stats.trained_steps + stats.pending_steps
             await trainer.save(f"{rank}.safetensors")
             say(stats.trained_steps, stats.policy_version, digest(f"{rank}.safetensors"))

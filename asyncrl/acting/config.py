@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from asyncrl.algorithms.grpo import GRPO
 from asyncrl.envs.source import EnvSource
 from asyncrl.models.config import Model
 from asyncrl.options import Supervision
@@ -24,4 +25,6 @@ class CrewConfig:
     unresponsive: float = math.inf  # seconds that it may take
     supervision: Supervision = Supervision(retries=0)  # noqa: RUF009 - it is frozen
     life: int = 0  # how many processes had its place before
-    folder: str | None = None  # a private one, in which it can serve weights to its neighbours
+    algorithm: GRPO | None = None  # for a text task
+    may_use_gpu: bool = False
+    folder: str | None = None  # in which it can serve weights to its neighbours

@@ -13,7 +13,7 @@ from asyncrl.arrays import Array
 from asyncrl.envs.adapters import Envs, Options
 from asyncrl.envs.board import Board
 from asyncrl.envs.pool import Lease
-from asyncrl.envs.source import EnvSource, overdue
+from asyncrl.envs.source import EnvSource, in_time
 from asyncrl.errors import EnvError, require_int
 from asyncrl.models.policy import Policy
 from asyncrl.serving.async_policy import OwnPolicy
@@ -136,10 +136,4 @@ class EvaluationJob:
     async def _in_time(self, call: Awaitable[T]) -> T:
         if self.step_deadline is None or not self.source.is_async:
             return await call
-        try:
-            async with asyncio.timeout(self.step_deadline) as timeout:
-                return await call
-        except TimeoutError:
-            if not timeout.expired():
-                raise
-            raise overdue(self.source.name, self.step_deadline) from None
+        return await in_time(call, self.source.name, self.step_deadline)

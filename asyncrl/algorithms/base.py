@@ -32,10 +32,13 @@ class Plan:
     batch_size: int  # new steps that the learner takes at a time
     publish_every: int = 1  # batches between the versions that actors get
     view: SlidingWindows | None = None  # how segments are cut again for `update`; it never changes
+    max_lag: int | None = None  # versions, beyond which a segment is dropped and not trained on
 
     def __post_init__(self) -> None:
         for name in ("rollout_length", "batch_size", "publish_every"):
             require_int(name, getattr(self, name))
+        if self.max_lag is not None:
+            require_int("max_lag", self.max_lag)
         if not isinstance(self.view, SlidingWindows | None):
             raise SettingsError(
                 f"view must be like asyncrl.WholeEpisodes() or SlidingWindows(32, 8), "

@@ -6,6 +6,7 @@ from typing import Any
 
 from asyncrl.algorithms.base import Algorithm
 from asyncrl.algorithms.dqn import DQN
+from asyncrl.algorithms.grpo import GRPO
 from asyncrl.algorithms.impala import IMPALA
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.ppo import PPO
@@ -14,11 +15,12 @@ from asyncrl.algorithms.schedule import Schedule
 from asyncrl.errors import SettingsError
 from asyncrl.models.config import CUSTOM, Head
 
-ALGORITHMS: dict[str, type[PPO | IMPALA | DQN | SAC]] = {
+ALGORITHMS: dict[str, type[PPO | IMPALA | DQN | SAC | GRPO]] = {
     "ppo": PPO,
     "impala": IMPALA,
     "dqn": DQN,
     "sac": SAC,
+    "grpo": GRPO,
 }
 
 

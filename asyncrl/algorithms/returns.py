@@ -24,6 +24,25 @@ def discounted_sums(terms: Tensor, factors: Tensor, longest: int) -> Tensor:
     return sums
 
 
+def group_advantages(rewards: Tensor, last: Tensor) -> Tensor:
+    """Each reward less its group's mean, over the group's standard deviation; 0 if all are equal.
+
+    `last` has the row at which each group ends.
+    """
+    import torch
+
+    groups = torch.bucketize(torch.arange(len(rewards), device=last.device), last)
+
+    def summed(values: Tensor) -> Tensor:
+        return values.new_zeros(len(last)).index_add_(0, groups, values)[groups]
+
+    rewards = rewards - rewards[last][groups]  # so that equal ones have no rounding error to scale
+    sizes = summed(torch.ones_like(rewards))
+    centred = rewards - summed(rewards) / sizes
+    spread = (summed(centred.square()) / (sizes - 1).clamp(min=1)).sqrt()
+    return centred / spread.where(spread > 0, 1)
+
+
 def vtrace(
     batch: Batch,
     values: Tensor,  # [n], in the reward's units

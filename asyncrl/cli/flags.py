@@ -33,8 +33,8 @@ class RunFlags:
     "The number of actor processes."
     learners: int | None = None
     "The number of learner processes. Under torchrun, leave it out."
-    launcher: Literal["ray"] | None = None
-    "Place the processes on the Ray cluster that this machine is in."
+    launcher: Literal["local", "ray"] | None = None
+    "Whether the processes are on this machine, or on the Ray cluster that it is in."
     device: str | None = None
     "The learner's device: auto, cpu, cuda or cuda:N."
     seed: int | None = None

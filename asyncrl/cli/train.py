@@ -26,7 +26,7 @@ from asyncrl.envs import ids
 from asyncrl.errors import SettingsError, require_one_of
 from asyncrl.models.checkpoint import LATEST
 from asyncrl.models.config import CUSTOM, Model
-from asyncrl.options import Limits, Logging, Ray, Supervision
+from asyncrl.options import Limits, Logging, Rank, Ray, Supervision
 from asyncrl.reporting.progress import Display
 from asyncrl.run import Goal
 from asyncrl.run_folder import SETTINGS, RunFolder
@@ -94,7 +94,7 @@ def _resumed(given: Config) -> Config:
     configs.require_known_keys(saved, str(folder.path / SETTINGS))
     if not saved and "env" not in given:
         raise SettingsError(f"there is no run in {folder.path}; name an env to start one")
-    stale = {"device"}
+    stale = {"device"} if Rank.from_torchrun() is None else {"device", "learners"}
     if not ids.is_known(str(saved.get("env"))):  # any other text could name a module to import
         if "env" not in given:
             raise SettingsError(
@@ -119,8 +119,8 @@ def make_trainer(settings: Config) -> Trainer:
     }
     keywords.setdefault("run_dir", Path("runs", folder))
     if "launcher" in keywords:
-        require_one_of("launcher", keywords["launcher"], (None, "ray"))
-        keywords["launcher"] = Ray()
+        require_one_of("launcher", keywords["launcher"], ("local", "ray"))
+        keywords["launcher"] = Ray() if keywords["launcher"] == "ray" else None
     is_chosen = "algo" in settings or settings["algorithm"]
     return Trainer(
         settings["env"],

@@ -11,6 +11,9 @@ import numpy as np
 
 from asyncrl.acting.config import CrewConfig
 from asyncrl.acting.crew import Crew
+from asyncrl.acting.env_crew import EnvCrew
+from asyncrl.acting.text_crew import TextCrew
+from asyncrl.algorithms.grpo import GRPO
 from asyncrl.cluster.panel import Panel
 from asyncrl.cluster.process import Launcher, Process
 from asyncrl.cluster.spawn import KEEP_ALL_MEMORY, Job, LocalChild, Site, using_threads
@@ -48,6 +51,7 @@ class Blueprint:
             self._server_keys, self._client_keys = fresh_keys()
             cores = math.ceil(settings.launcher.learner_options.get("num_cpus", 1))
         self.crews = settings.processes + 1 + (self._central is not None)
+        self.kind_of_crew = EnvCrew if settings.model.language is None else TextCrew
         self._crew = CrewConfig(
             source=source,
             model=settings.model,
@@ -60,6 +64,8 @@ class Blueprint:
             lockstep=settings.reproducible,
             unresponsive=settings.limits.unresponsive,
             supervision=settings.supervision,
+            algorithm=settings.algorithm if isinstance(settings.algorithm, GRPO) else None,
+            may_use_gpu=settings.device != "cpu",
             life=settings.rank.rank * LIVES_PER_RANK if settings.rank else 0,
         )
         self._learner = LearnerConfig(
@@ -91,7 +97,9 @@ class Blueprint:
             if settings.transport == "ipc":
                 address = f"ipc://{site.folder}/data{rank}"
             seed = self._learner.seed + rank
-            configs.append(replace(self._learner, address=address, seat=seat, seed=seed))
+            configs.append(
+                replace(self._learner, address=address, seat=seat, seed=seed, folder=site.folder)
+            )
         return configs
 
     def crew(self, index: int, life: int = 0, folder: str | None = None) -> CrewConfig:
@@ -140,6 +148,8 @@ class Blueprint:
         )
         if self.server_address(index) is not None:
             name, niceness, threads = "the inference process", 0, max(limits.cores // 2, 1)
+        elif self.kind_of_crew is TextCrew and self._settings.launcher is None:
+            threads = max(limits.cores // self._settings.processes, 1)
         job = Job(name, CLEANUP_SECONDS + 1, limits.unresponsive, using_threads(threads))
         process: Process[Crew]
         async with Process.launch(self._launcher, job) as process:

@@ -9,6 +9,8 @@ import traceback
 from typing import Any
 
 import msgpack
+import numpy as np
+import safetensors.numpy
 
 from asyncrl.acting.evaluation import Evaluation
 from asyncrl.errors import BY_NAME, AsyncRLError, ProcessError
@@ -17,6 +19,7 @@ from asyncrl.reporting.stats import CrewReport, LearnerReport
 LAST_WORDS = -1  # in place of a call's number: why the child is about to end
 
 _RECORDS = (CrewReport, LearnerReport, Evaluation)
+_ARRAY = len(_RECORDS)
 
 
 class RemoteTraceback(Exception):
@@ -60,10 +63,19 @@ def unpack_reply(data: bytes) -> tuple[int, Any, AsyncRLError | None]:
 
 def _pack(value: object) -> bytes:
     def record(value: Any) -> msgpack.ExtType:
+        if isinstance(value, np.ndarray):
+            return msgpack.ExtType(
+                _ARRAY, safetensors.numpy.save({"": np.ascontiguousarray(value)})
+            )
         return msgpack.ExtType(_RECORDS.index(type(value)), _pack(vars(value)))
 
     return msgpack.packb(value, default=record, unicode_errors="backslashreplace")
 
 
 def _unpack(data: bytes) -> Any:
-    return msgpack.unpackb(data, ext_hook=lambda code, fields: _RECORDS[code](**_unpack(fields)))
+    def record(code: int, content: bytes) -> object:
+        if code == _ARRAY:
+            return safetensors.numpy.load(content)[""]
+        return _RECORDS[code](**_unpack(content))
+
+    return msgpack.unpackb(data, ext_hook=record)

@@ -11,7 +11,9 @@ import anyio
 import numpy as np
 
 from asyncrl.acting.crew import Crew
+from asyncrl.acting.env_crew import EnvCrew
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
+from asyncrl.acting.text_crew import TextCrew
 from asyncrl.cluster.archive import Archive
 from asyncrl.cluster.blueprint import Blueprint
 from asyncrl.cluster.health import Health
@@ -24,6 +26,7 @@ from asyncrl.envs.adapters import Options
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.registry import export_registry
 from asyncrl.envs.source import EnvSource
+from asyncrl.envs.text import Messages
 from asyncrl.envs.turns import Turns
 from asyncrl.episodes.courier import Courier
 from asyncrl.episodes.desk import Desk
@@ -66,6 +69,7 @@ class Fleet:
         if settings.limits.serial_builds:
             source = replace(source, turns=Turns(folder))
         self.source = source
+        self.end_of_training: str | None = None  # what the learner was told to do, for good
         self.settings = settings
         resumed_at = start.about.get("trained_steps", 0) if start else 0
         rank = settings.rank.rank if settings.rank else 0
@@ -74,7 +78,7 @@ class Fleet:
         self._blueprint = Blueprint(source, settings, folder, self._seeds)
         self.ledger = Ledger(self._blueprint.crews, settings.learners, metrics)
         self._crews: list[Local[Crew] | Supervised[Process[Crew]]] = []
-        self._staffed: list[Service[Crew]] = []  # those that may have actors
+        self._staffed: list[Service] = []  # those that may have actors
         basics = (self._staffed, settings.limits.unresponsive, self._note_crew)
         each = source.builds(settings.envs_per_actor)
         self._roster = Roster(*basics) if pool is None else PooledRoster(*basics, pool, each)
@@ -110,7 +114,7 @@ class Fleet:
         )
         registry = export_registry() if self.settings.processes else []
         self._wiring = Wiring(blueprint, self.learner, self._roster, self.ledger, registry)
-        self.local = await stack.enter_async_context(Crew.open(blueprint.crew(0)))
+        self.local = await stack.enter_async_context(blueprint.kind_of_crew.open(blueprint.crew(0)))
         self._crews.append(Local(self.local))
         self.desk = Desk(self.local.policy, self.settings.limits, self._why_not_record())
         stack.callback(self.desk.close)
@@ -141,6 +145,12 @@ class Fleet:
         await self._take_snapshot()
         # The other trainers' learners can't take a new one into their group.
         wiring.supervise(None if self.settings.rank else self.archive, children)
+
+    @property
+    def _last_crew(self) -> Service:
+        """Of those in other processes, one that is alive if there is any."""
+        alive = [c for c in self._crews if isinstance(c, Supervised) and not c.process.is_dead]
+        return (alive or self._crews)[-1]
 
     @property
     def _children(self) -> list[Supervised[Panel] | Supervised[Process[Crew]]]:
@@ -179,7 +189,8 @@ class Fleet:
             )
         if self._wiring.door is not None:
             raise UsageError(f"this trainer admits actors at {self._wiring.door[0]} already")
-        bound, *_ = await self._ask_learners(Learner.admit, address, keys)
+        bound = await self.learner.call(Learner.admit, address, keys)  # which may be refused
+        await self._ask_learners(Learner.admit, address, keys)
         self._wiring.door = bound, keys
         host = self.learner.process.members[0].child.site.host
         return bound if self.settings.launcher is None else at_host(bound, host)
@@ -192,7 +203,7 @@ class Fleet:
                 "use a Sync or AsyncVectorEnv, or AutoresetMode.DISABLED"
             )
         for crew in reversed(self._crews):  # options that can't travel then change nothing
-            await crew.call(Crew.configure, options)
+            await crew.call(EnvCrew.configure, options)
         self._wiring.options.update(options)
 
     async def train(self, total: float) -> None:
@@ -240,13 +251,17 @@ class Fleet:
         self._wiring.is_acting = False
 
         async def pause_crew(index: int, deliver: bool) -> None:
-            try:
+            async def pause() -> None:
                 self.ledger.note_crew(index, await self._crews[index].call(Crew.pause, deliver))
+
+            try:
+                await _unless_homeless(self._crews[index], pause)
             except ProcessError as error:
                 failures.append(error)
 
         async def pause_in_order() -> None:
-            await self._ask_learners(Learner.stop, None if restore is None else restore.tensors)
+            tensors = None if restore is None else restore.tensors
+            self.ledger.solved, *_ = await self._ask_learners(Learner.stop, tensors)
             await gather(partial(pause_crew, index, True) for index in range(len(self._crews)))
             await self.courier.pause(deliver=True)
             await self.note_learner()
@@ -262,8 +277,10 @@ class Fleet:
         self.ledger.settle()
         if failures:
             raise failures[0]
-        for crew in self._crews:  # a last step may have failed after the run had met its limit
-            await crew.call(Crew.raise_fault)
+        # A last step may have failed after the run had met its limit.
+        await gather(
+            partial(_unless_homeless, c, partial(c.call, Crew.raise_fault)) for c in self._crews
+        )
         await self._check_health()
 
     def kill(self, cause: str) -> None:
@@ -271,10 +288,10 @@ class Fleet:
             child.kill(cause)
 
     def snapshot(self) -> tuple[Policy, int]:
-        """The newest policy that has arrived here, and its version."""
-        runner = self.local.policy.runner
-        assert isinstance(runner.policy, Policy)
-        return runner.policy, runner.version
+        return self.local.snapshot
+
+    async def chat(self, messages: Messages, max_new_tokens: int, temperature: float) -> str:
+        return await self._last_crew.call(TextCrew.chat, messages, max_new_tokens, temperature)
 
     async def evaluate(
         self,
@@ -299,7 +316,7 @@ class Fleet:
             envs=max(settings.actors * settings.envs_per_actor, MIN_EVALUATION_ENVS),
             cut=cut,
         )
-        crew = self._crews[0 if other is not None and source.is_async else -1]
+        crew = self._crews[0] if other is not None and source.is_async else self._last_crew
         if pool is None:
             return await crew.call(Crew.evaluate, job)
         async with self._roster.lending(pool, min(job.envs, episodes), crew) as leases:
@@ -318,6 +335,11 @@ class Fleet:
         self, method: Callable[[Learner, *Ts], Awaitable[R]], *arguments: *Ts
     ) -> list[R]:
         return await self.learner.visit(lambda panel: panel.call_each(method, *arguments))
+
+
+async def _unless_homeless(crew: Service, work: Callable[[], Awaitable[object]]) -> None:
+    """A run can end while a dead process waits for a new place, since that has nothing to give."""
+    await (race(work, crew.wait_until_homeless) if isinstance(crew, Supervised) else work())
 
 
 async def _wait_for_fault(crew: Local[Crew] | Supervised[Process[Crew]]) -> None:

@@ -16,7 +16,7 @@ WARNING_SECONDS = 10.0
 
 
 class Health:
-    def __init__(self, crews: Sequence[Service[Crew]], rules: Supervision) -> None:
+    def __init__(self, crews: Sequence[Service], rules: Supervision) -> None:
         self._crews = crews
         self._rules = rules
         self._has_worked = self._is_raising = False
@@ -60,7 +60,7 @@ class Health:
             if report.rebuilds not in (0, before.get(index)):
                 self._warned_at = anyio.current_time()
                 logging.getLogger("asyncrl").warning(
-                    "%r. Its actor's envs are rebuilt; Supervision(retries=0) raises this instead.",
+                    "%r. Its actor starts afresh; Supervision(retries=0) raises this instead.",
                     report.last_rebuilt_for,
                 )
                 return

@@ -169,12 +169,12 @@ async def _start(keeper: Any, options: dict[str, Any], settings: Settings, job: 
     try:
         with anyio.fail_after(settings.launcher.patience):
             site: Site = await keeper.start.remote(job)
-    except TimeoutError:
+    except TimeoutError as error:
         needs = {name: v for name, v in options.items() if name.startswith(("num_", "res", "mem"))}
         raise ProcessError(
             f"Ray found no room for {job.name} in {settings.launcher.patience:g} s: it needs "
             f"{needs}; ask for fewer processes or learners, or add machines"
-        ) from None
+        ) from error
     except RayError as error:
         raise ProcessError(f"Ray could not start {job.name}: {str(error).strip()}") from error
     return site

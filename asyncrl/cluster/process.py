@@ -16,7 +16,6 @@ from asyncrl.errors import ProcessError, SettingsError
 from asyncrl.tasks import task_group
 
 S = TypeVar("S")
-S_co = TypeVar("S_co", covariant=True)
 C = TypeVar("C")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -24,16 +23,19 @@ Ts = TypeVarTuple("Ts")
 Launcher = Callable[[Job], AbstractAsyncContextManager[Child]]
 
 
-class Service(Protocol[S_co]):
-    async def call(self, method: Callable[[S_co, *Ts], Awaitable[R]], *arguments: *Ts) -> R: ...
+class Service(Protocol):
+    """It calls the method of that name, so one of a base class will do."""
+
+    async def call(self, method: Callable[[Any, *Ts], Awaitable[R]], *arguments: *Ts) -> R: ...
 
 
 class Local(Generic[S]):
     def __init__(self, service: S) -> None:
         self.service = service
 
-    async def call(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
-        return await method(self.service, *arguments)
+    async def call(self, method: Callable[[Any, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
+        result: R = await getattr(self.service, method.__name__)(*arguments)
+        return result
 
 
 class Process(Generic[S]):
@@ -64,7 +66,7 @@ class Process(Generic[S]):
         """Make the child open its service. This is the first call."""
         await self._request((registry, opener, config))
 
-    async def call(self, method: Callable[[S, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
+    async def call(self, method: Callable[[Any, *Ts], Awaitable[R]], *arguments: *Ts) -> R:
         """Call a method of the child's service. Cancelling this cancels it there."""
         result: R = await self._request((method.__name__, arguments))
         return result

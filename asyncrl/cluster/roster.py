@@ -8,6 +8,7 @@ from functools import partial
 import anyio
 
 from asyncrl.acting.crew import Crew
+from asyncrl.acting.env_crew import EnvCrew
 from asyncrl.cluster.process import Service
 from asyncrl.envs.pool import Lease, Pool
 from asyncrl.errors import AsyncRLError
@@ -23,7 +24,7 @@ class Roster:
 
     def __init__(
         self,
-        crews: Sequence[Service[Crew]],
+        crews: Sequence[Service],
         patience: float,
         on_change: Callable[[int], Awaitable[None]],
     ) -> None:
@@ -41,7 +42,7 @@ class Roster:
 
     @asynccontextmanager
     async def lending(
-        self, pool: Pool, wanted: int, borrower: Service[Crew]
+        self, pool: Pool, wanted: int, borrower: Service
     ) -> AsyncIterator[list[Lease]]:
         """Up to `wanted` resources for an evaluation. If none is free, some actors sit it out."""
         async with self._turn:
@@ -87,7 +88,7 @@ class PooledRoster(Roster):
 
     def __init__(
         self,
-        crews: Sequence[Service[Crew]],
+        crews: Sequence[Service],
         patience: float,
         on_change: Callable[[int], Awaitable[None]],
         pool: Pool,
@@ -119,7 +120,7 @@ class PooledRoster(Roster):
         """A resource may be what makes its actor fail. The last are the ones that are let go."""
         for index, held in self._held.items():
             with anyio.move_on_after(self._patience, shield=True):  # both must be sorted
-                order = await self._crews[index].call(Crew.sort, failing_last)
+                order = await self._crews[index].call(EnvCrew.sort, failing_last)
                 each, staffed = self._each, len(order) * self._each
                 held[:staffed] = [held[at * each + own] for at in order for own in range(each)]
 

@@ -19,6 +19,7 @@ P = TypeVar("P", bound="Mortal")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
+HOMELESS_SECONDS = 1.0
 SOUND_SECONDS = 10.0  # a process that worked for this long has shown that it can
 
 
@@ -50,6 +51,7 @@ class Supervised(Generic[P]):
         self._ready: P | None = None
         self._failure: AsyncRLError | None = None  # once it is given up
         self._changed = asyncio.Event()
+        self._launching: anyio.CancelScope | None = None
 
     @classmethod
     @asynccontextmanager
@@ -92,10 +94,21 @@ class Supervised(Generic[P]):
             await self._changed.wait()
         raise self._failure
 
+    async def wait_until_homeless(self) -> None:
+        """Until its replacement has waited a while for room on a cluster."""
+        while True:
+            launching = self._launching
+            await anyio.sleep(HOMELESS_SECONDS)
+            if launching is not None and launching is self._launching:
+                return
+
     def kill(self, cause: str) -> None:
         """For good."""
         self._revive = None
         self.process.kill(cause)
+        if self._launching is not None:
+            self._failure = ProcessError(f"a process that was being replaced {cause}")
+            self._launching.cancel()
 
     async def _visit(self, retries: float, work: Callable[[P], Awaitable[R]]) -> R:
         for attempt in itertools.count():
@@ -126,14 +139,22 @@ class Supervised(Generic[P]):
 
     async def _live(self, is_first: bool) -> tuple[AsyncRLError, bool]:
         """What ended one process, and whether it had shown that it can work."""
-        try:
-            async with self._launch() as self.process:
-                started = anyio.current_time()
-                error = await self._outlive(self.process, is_first)
-                self._ready = None
-                return error, self._on_death() and anyio.current_time() > started + SOUND_SECONDS
-        except AsyncRLError as error:
-            return error, False
+        with anyio.CancelScope() as self._launching:
+            try:
+                async with self._launch() as self.process:
+                    self._launching, started = None, anyio.current_time()
+                    error = await self._outlive(self.process, is_first)
+                    self._ready = None
+                    has_lasted = anyio.current_time() > started + SOUND_SECONDS
+                    return error, self._on_death() and has_lasted
+            except AsyncRLError as error:
+                if isinstance(error.__cause__, TimeoutError):  # it has been waited for already
+                    self._revive = None
+                return error, False
+            finally:
+                self._launching = None
+        assert self._failure is not None
+        return self._failure, False
 
     async def _outlive(self, process: P, is_first: bool) -> AsyncRLError:
         async def serve() -> NoReturn:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable
-from contextlib import AsyncExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -14,6 +14,7 @@ import numpy as np
 
 from asyncrl.acting.config import CrewConfig
 from asyncrl.acting.crew import Crew
+from asyncrl.acting.env_crew import EnvCrew
 from asyncrl.cluster.health import Health
 from asyncrl.cluster.process import Local
 from asyncrl.envs.probe import probe
@@ -23,7 +24,7 @@ from asyncrl.models.config import CUSTOM, Model
 from asyncrl.reporting.stats import CrewReport
 from asyncrl.settings import Wishes
 from asyncrl.tasks import race
-from asyncrl.wire.addresses import private_folder
+from asyncrl.wire.addresses import temporary_folder
 from asyncrl.wire.codec import Message
 from asyncrl.wire.connection import Route
 from asyncrl.wire.socket import Socket
@@ -90,9 +91,7 @@ class Visitor:
         if not found:
             return
         config, actors = found[0]
-        async with AsyncExitStack() as stack:
-            config = replace(config, folder=stack.enter_context(private_folder()))
-            self._crew = await stack.enter_async_context(Crew.open(config))
+        async with EnvCrew.open(config) as self._crew:
             try:
                 await race(self._stopping.wait, partial(self._act, self._crew, config, actors))
             finally:
@@ -119,6 +118,7 @@ class Visitor:
             crews=1,
             grace=settings.limits.grace,
             supervision=settings.supervision,
+            folder=temporary_folder(),
             life=(1 << 30) + secrets.randbits(30),  # for streams of its own
         )
         return config, settings.actors

@@ -16,6 +16,7 @@ PULSE_SECONDS = 0.1
 ORPHAN_SECONDS = 2.0  # to close its envs, once the parent has died
 _CALLERS_OF_ENVS = {
     "asyncrl.acting.actor",
+    "asyncrl.acting.conversations",
     *(f"asyncrl.envs.{module}" for module in ("adapters", "masks", "source", "teams", "vectors")),
 }
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from asyncrl.acting.crew import Crew
+from asyncrl.acting.env_crew import EnvCrew
 from asyncrl.cluster.archive import Archive
 from asyncrl.cluster.blueprint import NICENESS, Blueprint
 from asyncrl.cluster.panel import Panel
@@ -72,11 +73,11 @@ class Wiring:
 
     async def open_crew(self, index: int, process: Process[Crew]) -> None:
         config = self._blueprint.crew(index, self._lives[index], process.child.site.folder)
-        await process.open(Crew.open, config, self._registry)
+        await process.open(self._blueprint.kind_of_crew.open, config, self._registry)
 
-    async def connect(self, index: int, crew: Service[Crew]) -> None:
+    async def connect(self, index: int, crew: Service) -> None:
         if (address := self._blueprint.server_address(index)) is not None:
-            await crew.call(Crew.listen, address, self.device)
+            await crew.call(EnvCrew.listen, address, self.device)
         identity = self._blueprint.identity(index, self._lives[index])
         joining = partial(crew.call, Crew.connect, self.route(index), identity)
         await race(joining, partial(self.keep_routed, index, crew, self._moved))
@@ -85,7 +86,7 @@ class Wiring:
         return self._blueprint.route(index, self._addresses)
 
     async def keep_routed(
-        self, index: int, crew: Service[Crew], moved: asyncio.Event | None = None
+        self, index: int, crew: Service, moved: asyncio.Event | None = None
     ) -> NoReturn:
         """Tell a crew of each new set of learners."""
         moved = moved or self._moved
@@ -126,7 +127,8 @@ class Wiring:
         self._ledger.note_restart()
         await self._learner.visit(lambda panel: panel.call_each(Learner.dismiss, dead))
         await self.open_crew(index, process)
-        await process.call(Crew.configure, self.options)
+        if self.options:
+            await process.call(EnvCrew.configure, self.options)
         await process.call(Crew.scale, *self._roster.orders.get(index, (0, None)))
         await race(partial(self.connect, index, process), self._learner.wait_for_failure)
         self._ledger.note_crew(index, await process.call(Crew.report))

@@ -2,11 +2,11 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncrl.envs import ids
 from asyncrl.envs.actions import Actions
@@ -22,6 +22,7 @@ from asyncrl.envs.vectors import VectorEnvs
 from asyncrl.errors import AsyncRLError, EnvError, PolicyError, SettingsError
 from asyncrl.tasks import CLEANUP_SECONDS, finish_undisturbed
 
+T = TypeVar("T")
 EnvLike = str | Callable[[], Any] | Pool
 
 LEFT_OPEN = "The env failed to close."  # a note on an error
@@ -144,6 +145,16 @@ def blame(name: str, error: Exception) -> EnvError:
 def overdue(name: str, seconds: float) -> EnvError:
     mend = "if that is normal, raise Supervision(step_deadline=)"
     return EnvError(f"env {name}: a call took over {seconds:g} s; {mend}")
+
+
+async def in_time(call: Awaitable[T], name: str, seconds: float) -> T:
+    try:
+        async with asyncio.timeout(seconds) as timeout:
+            return await call
+    except TimeoutError:
+        if not timeout.expired():
+            raise
+        raise overdue(name, seconds) from None
 
 
 def is_left_open(error: Exception) -> bool:

@@ -15,8 +15,9 @@ from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.learner import LEAST_BATCH, Learner
 from asyncrl.reporting.stats import LearnerReport
 from asyncrl.tasks import off_loop
-from asyncrl.wire.addresses import ANY_HOST, IPC, at_host, host_of, is_local, is_loopback
+from asyncrl.wire.addresses import IPC, at_host, host_of, is_local, is_loopback
 from asyncrl.wire.keys import ServerKeys
+from asyncrl.wire.socket import Socket
 
 if TYPE_CHECKING:
     from asyncrl.learning.joint_trainee import JointTrainee
@@ -29,6 +30,7 @@ class Status(NamedTuple):
 
     limit: float  # 0 unless it is in `train`
     runs: int  # that it has ended
+    is_running: bool  # from `train` to `stop`
     restores: bool  # whether it has weights to go back to
     envs: int
     ready: int
@@ -46,19 +48,24 @@ class Colleague(Learner):
 
     _trainee: "JointTrainee"
 
-    def _prepare(self, config: LearnerConfig) -> "JointTrainee":
-        from asyncrl.learning.group import Group  # these import torch
-        from asyncrl.learning.joint_trainee import JointTrainee
+    def __init__(self, config: LearnerConfig, socket: Socket) -> None:
+        from asyncrl.learning.group import Group  # which imports torch
 
         assert config.seat is not None
         self._seat, self._others = config.seat, Group(config.seat)
+        super().__init__(config, socket)
         self._strangers = self._hub.strangers = {}
         self._statuses: list[Status] = []  # of the last meeting
         self._told: dict[bytes, int] = {}  # marks
-        self._runs = self._foreign_steps = 0
+        self._is_running = False
+        self._runs = self._restored_run = self._foreign_steps = 0
         self._restore: Mapping[str, Array] | None = None
         self._failure: AsyncRLError | None = None
         self._met = asyncio.Event()
+
+    def _prepare(self, config: LearnerConfig) -> "JointTrainee":
+        from asyncrl.learning.joint_trainee import JointTrainee
+
         return JointTrainee(config, self._others)
 
     async def start(self) -> tuple[str, str]:
@@ -75,12 +82,15 @@ class Colleague(Learner):
 
     async def admit(self, address: str, keys: ServerKeys | None) -> str:
         """Only the first of those that were given this address can have it."""
-        seat, others, host = self._seat, self._others, host_of(address)
-        if others.local_rank if seat.has_own_trainer else seat.rank:
-            is_own = is_local(address) or host in ANY_HOST or is_loopback(others.host)
-            host = host if is_own or seat.has_own_trainer else others.host
-            address = f"{address}-{seat.rank}" if address.startswith(IPC) else f"tcp://{host}:*"
-        return await super().admit(address, keys)
+        seat, host = self._seat, host_of(address)
+        if (self._others.local_rank if seat.has_own_trainer else seat.rank) == 0:
+            return await super().admit(address, keys)
+        if address.startswith(IPC):
+            return await super().admit(f"{address}-{seat.rank}", keys)
+        is_on_another_machine = not (seat.has_own_trainer or is_loopback(self._others.host))
+        if is_on_another_machine and not is_local(address):
+            host = self._others.host
+        return await super().admit(f"tcp://{host}:*", keys)
 
     async def train(self, total: float) -> None:
         """It also returns when another learner's run has ended."""
@@ -89,7 +99,7 @@ class Colleague(Learner):
             is_left = any(status.runs > self._runs for status in self._statuses)
             return is_left or self._trainee.trained_steps >= self._limit
 
-        self._limit = total
+        self._limit, self._is_running = total, True
         if isinstance(self._failure, LearnerError):  # of a run that had been cancelled
             self._failure = None
         try:
@@ -99,12 +109,19 @@ class Colleague(Learner):
         finally:
             self._limit = 0
 
-    async def stop(self, restore: Mapping[str, Array] | None) -> None:
-        self._limit, self._due = 0, math.inf
+    async def stop(self, restore: Mapping[str, Array] | None) -> bool:
+        """It waits for the others that are in this run: any may have weights to go back to."""
+        self._limit, self._due, self._is_running = 0, math.inf, False
         self._runs, self._restore = self._runs + 1, restore
-        await self._wait_until(lambda: self._is_alone or self._has_told_of_stop)
-        if self._is_alone:
-            await super().stop(self._restore)
+        await self._wait_until(
+            lambda: self._is_alone or (self._has_told_of_stop and self._all_stopped)
+        )
+        if self._is_alone and await super().stop(self._restore):
+            self._restored_run = self._runs
+        return self._restored_run == self._runs
+
+    async def is_alive(self) -> bool:
+        return not self._is_alone
 
     async def report(self) -> LearnerReport:
         """Other trainers' steps count like those of actors from outside, once trained on."""
@@ -119,6 +136,11 @@ class Colleague(Learner):
     @property
     def _has_told_of_stop(self) -> bool:
         return (self._statuses[self._seat.rank].runs if self._statuses else 0) == self._runs
+
+    @property
+    def _all_stopped(self) -> bool:
+        latest = max((status.runs for status in self._statuses), default=0)
+        return not any(status.is_running and status.runs < latest for status in self._statuses)
 
     @property
     def _all_train(self) -> bool:
@@ -170,7 +192,8 @@ class Colleague(Learner):
             self._door.learners = [status.door for status in statuses if status.door]
         others = statuses[: self._seat.rank] + statuses[self._seat.rank + 1 :]
         self._elsewhere = sum(s.envs for s in others), sum(s.ready for s in others)
-        if restorers := [rank for rank, status in enumerate(statuses) if status.restores]:
+        restorers = [rank for rank, status in enumerate(statuses) if status.restores]
+        if restorers and self._all_stopped:
             self._go_back(restorers[0])
         elif self._all_train:
             self._update_if_due(statuses)
@@ -183,6 +206,7 @@ class Colleague(Learner):
         return Status(
             limit=0 if self._failure else self._limit,
             runs=self._runs,
+            is_running=self._is_running,
             restores=self._restore is not None,
             envs=self._hub.envs,
             ready=self._intake.ready,
@@ -202,7 +226,8 @@ class Colleague(Learner):
         takers = {peer: rank for rank, peers in enumerate(strangers) for peer in peers}
         if not takers:
             return
-        for marks in self._others.share({peer: self._hub.release(peer) for peer in takers}):
+        leaving = [peer for peer, rank in takers.items() if rank != self._seat.rank]
+        for marks in self._others.share({peer: self._hub.release(peer) for peer in leaving}):
             self._hub.inherit(marks)
         for peer, rank in takers.items():
             hello = self._strangers.pop(peer, None)
@@ -215,6 +240,7 @@ class Colleague(Learner):
             self._trainee.load(self._restore)
             self._restore = None
         self._trainee.follow(source)
+        self._restored_run = self._statuses[source].runs
         self._publish()
 
     def _update_if_due(self, statuses: list[Status]) -> None:
@@ -231,6 +257,10 @@ class Colleague(Learner):
         with self._updating(segments, is_short=steps < size):
             self._trainee.update_jointly(segments, new)
         self._foreign_steps += self._trainee.trained_steps - trained - new
+
+    @property
+    def _host(self) -> str:
+        return self._others.host
 
     def _heed_earlier_learner(self) -> None:
         """That is left to the next meeting."""

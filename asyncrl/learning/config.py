@@ -17,7 +17,8 @@ class Seat:
     size: int
     meeting: str  # file://PATH, or tcp://HOST:PORT on the machine of rank 0
     patience: float  # seconds for the others to come to a collective
-    has_own_trainer: bool  # which knows nothing of the others' actors
+    has_own_trainer: bool = False  # which knows nothing of the others' actors
+    join_seconds: float = 300.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class LearnerConfig:
     cores: int  # that it may use
     address: str
     token: bytes  # only peers whose identity starts with this are heard
+    folder: str = ""  # a private one
     keys: ServerKeys | None = None
     seat: Seat | None = None
     reward_limit: float = math.inf

@@ -55,7 +55,7 @@ class Door:
 
     def report(self) -> CrewReport:
         """Of all of them together."""
-        actors = sum(self._actors.values())
+        actors = sum(count for name, count in self._actors.items() if self._hub.hears(name))
         return replace(self._counts, actors=actors, recent_returns=list(self._returns))
 
     def _receive(self, sender: bytes, message: Message) -> None:

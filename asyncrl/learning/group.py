@@ -22,8 +22,9 @@ from asyncrl.errors import ProcessError
 from asyncrl.learning.config import Seat
 from asyncrl.wire.addresses import is_loopback
 
-JOIN_SECONDS = 300.0
 SHORT_BYTES, LENGTH_BYTES = 504, 8  # a value this short is shared in one round, with its length
+
+_Gloo: Any = vars(dist)["ProcessGroupGloo"]  # a group apart from any that the process has
 
 
 class Group:
@@ -33,17 +34,25 @@ class Group:
         self.rank, self.size = seat.rank, seat.size
         self._timeout = timedelta(seconds=seat.patience)
         self._failure: str | None = None
-        self._nccl: dist.ProcessGroup | None = None
+        self._nccl: Any = None
         meeting = urlsplit(seat.meeting)
-        with self._collective(f"the learners could not all meet at {seat.meeting}"):
+        with self._collective(f"not all {self.size} ranks came to {seat.meeting}"):
             self.host = _own_address(meeting.hostname or "127.0.0.1")
-            for library in ("GLOO", "NCCL"):  # which would go by the machine's name
-                os.environ.setdefault(f"{library}_SOCKET_IFNAME", _interface(self.host))
-            dist.init_process_group(
-                "gloo", None, self._timeout, seat.size, seat.rank, _patiently_meet(seat)
-            )
-        atexit.register(dist.destroy_process_group)  # or its threads may abort the exit
+            self._store: Any = _patiently_meet(seat)
+            options = _Gloo._Options()
+            interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface(self.host)
+            options._devices = [
+                _Gloo.create_device(interface=name) for name in interface.split(",")
+            ]
+            options._timeout = self._timeout
+            self._gloo = _Gloo(PrefixStore("gloo", self._store), self.rank, self.size, options)
+        atexit.register(self.close)  # or its threads may abort the exit
         self.local_rank = self.share(self.host)[: self.rank].count(self.host)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._failure = "the group has been closed"
+        self._gloo = self._nccl = self._store = None
 
     def use(self, device: torch.device) -> None:
         """Go over to NCCL for tensors on GPUs, which it allows if no two learners share one."""
@@ -52,8 +61,10 @@ class Group:
             torch.cuda.set_device(device)
             own = str(torch.cuda.get_device_properties(device).uuid)
         if len(set(self.share(own)) - {None}) == self.size:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", _interface(self.host))
+            kind: Any = vars(dist)["ProcessGroupNCCL"]  # which only CUDA's builds have
             with self._collective():
-                self._nccl = dist.new_group(backend="nccl", timeout=self._timeout)
+                self._nccl = kind(PrefixStore("nccl", self._store), self.rank, self.size)
 
     def share(self, value: object) -> list[Any]:
         """Everyone's plain value, by rank."""
@@ -71,36 +82,36 @@ class Group:
         coming = [row[self.rank] for row in self.share(sent)]
         arrived = torch.empty(sum(coming), dtype=torch.uint8)
         with self._collective():
-            dist.all_to_all_single(arrived, _as_tensor(b"".join(parcels)), coming, sent)
+            self._gloo.alltoall_base(arrived, _as_tensor(b"".join(parcels)), coming, sent).wait()
         return [part.numpy().tobytes() for part in torch.split(arrived, coming)]
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
-        with self._carried(tensor) as (carried, group):
-            dist.all_reduce(carried, group=group)
+        with self._carried(tensor) as (carried, backend):
+            backend.allreduce([carried]).wait()
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        with self._carried(tensor) as (carried, group):
-            dist.broadcast(carried, source, group=group)
+        with self._carried(tensor) as (carried, backend):
+            backend.broadcast(carried, source).wait()
 
     def _gather(self, data: bytes, width: int) -> list[bytes]:
         each = [torch.empty(width, dtype=torch.uint8) for _ in range(self.size)]
         with self._collective():
-            dist.all_gather(each, _as_tensor(data[:width].ljust(width)))
+            self._gloo.allgather([each], [_as_tensor(data[:width].ljust(width))]).wait()
         return [row.numpy().tobytes() for row in each]
 
     @contextmanager
-    def _carried(self, tensor: Tensor) -> Iterator[tuple[Tensor, dist.ProcessGroup | None]]:
-        group = self._nccl if tensor.is_cuda else None
-        carried = (tensor.cpu() if group is None else tensor).contiguous()
+    def _carried(self, tensor: Tensor) -> Iterator[tuple[Tensor, Any]]:
+        stays = tensor.is_cuda and self._nccl is not None
+        carried = (tensor if stays else tensor.cpu()).contiguous()
         with self._collective():
-            yield carried, group
+            yield carried, self._nccl if stays else self._gloo
         tensor.copy_(carried)
 
     @contextmanager
     def _collective(
-        self, meaning: str = "another learner has ended, or has stopped answering"
+        self, meaning: str = "another rank has ended, or has stopped answering"
     ) -> Iterator[None]:
         if self._failure is not None:
             raise ProcessError(self._failure)
@@ -118,7 +129,7 @@ def _as_tensor(data: bytes) -> Tensor:
 
 def _patiently_meet(seat: Seat) -> Store:
     """The store that answers may be that of the group before, whose rank 0 is about to end."""
-    deadline = time.monotonic() + JOIN_SECONDS
+    deadline = time.monotonic() + seat.join_seconds
     while True:
         try:
             return _meet(seat, timedelta(seconds=max(deadline - time.monotonic(), 1)))

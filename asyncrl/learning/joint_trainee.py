@@ -1,10 +1,12 @@
 """A trainee whose updates are made with other learners, and leave all with the same network."""
 
+import json
 import zlib
 from typing import Any
 
 from torch import Tensor
 
+from asyncrl.algorithms.catalog import describe_algorithm
 from asyncrl.errors import LearnerError, SettingsError
 from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.dealing import deal
@@ -51,10 +53,15 @@ class JointTrainee(Trainee):
         super().__init__(config, group.local_rank)
         self._group = group
         group.use(self.device)
-        shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
-        kind = type(config.algorithm).__name__, self._layout.shape, self._layout.dtype, shapes
-        if len(set(group.share(zlib.crc32(repr(kind).encode())))) > 1:
-            raise SettingsError("all ranks need the same spaces, model and kind of algorithm")
+        own = {
+            "spaces": [self._layout.shape, str(self._layout.dtype)],
+            "model": [config.model.describe(), [t.shape for t in self.tensors.values()]],
+            "algorithm": describe_algorithm(config.algorithm),
+        }
+        for name, facts in own.items():
+            text = json.dumps(facts, default=lambda value: type(value).__name__)
+            if len(set(group.share(zlib.crc32(text.encode())))) > 1:
+                raise SettingsError(f"the ranks differ in their {name}; give all the same")
 
     def update_jointly(self, own: Segments | None, new: int) -> None:
         """Learn from these steps and the others'. If that fails anywhere, it is undone in all."""
@@ -97,7 +104,7 @@ class JointTrainee(Trainee):
 
     def _reconcile(self, differ: list[bool], sizes: list[int]) -> None:
         """Average what a user's module or optimiser has changed alone, such as a BatchNorm's."""
-        for tensor, differs in zip(self._live.values(), differ, strict=True):
+        for tensor, differs in zip(self._guarded.values(), differ, strict=True):
             if differs and tensor.is_floating_point():
                 self._group.sum(tensor.mul_(sizes[self._group.rank] / sum(sizes)))
             elif differs:

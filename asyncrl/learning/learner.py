@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 import anyio
 import numpy as np
-from anyio.abc import TaskGroup, TaskStatus
+from anyio.abc import TaskStatus
 
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.arrays import Array
@@ -20,6 +20,7 @@ from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.door import Door
 from asyncrl.learning.intake import Intake, WindowedIntake
 from asyncrl.learning.replay_file import read_replay, write_replay
+from asyncrl.learning.worker import PolicyWorker
 from asyncrl.models.checkpoint import Checkpoint, acting_weights
 from asyncrl.reporting.stats import CrewReport, LearnerReport
 from asyncrl.tasks import task_group
@@ -43,21 +44,21 @@ READ_AHEAD = 64  # messages of each actor from outside
 LEAST_BATCH = 2  # a lone step has nothing to be compared with
 
 
-class Learner:
+class Learner(PolicyWorker):
     def __init__(self, config: LearnerConfig, socket: Socket) -> None:
-        self._config = config
+        super().__init__(config)
         self._socket = socket
         self._plan = config.algorithm.plan(1, config.model)
         view = self._plan.view
         self._intake = Intake() if view is None else WindowedIntake(view)
-        self._hub = Hub(self._send, self._intake.put, self._intake.close)
+        self._hub = Hub(self._send, self._take_in, self._intake.close)
         self._trainee = self._prepare(config)
         if view is not None and view.interval < view.length and self._trainee.replay is not None:
             raise SettingsError("a replay buffer holds each step once, so windows can't overlap")
         self._elsewhere = 0, 0  # the envs and the ready steps of any other learners
         self._due = math.inf
+        self._stale_steps = 0
         self._door: Door | None = None
-        self._group: TaskGroup
         self._changed = asyncio.Event()
         self._limit = 0.0  # it updates while it has trained on fewer steps
         self._version, self._first_version = -1, 0
@@ -73,9 +74,10 @@ class Learner:
             learner = cls(config, socket)
             gc.freeze()
             gc.enable()
-            async with task_group() as learner._group:
-                yield learner
-                learner._group.cancel_scope.cancel()
+            with learner._resources:
+                async with task_group() as learner._group:
+                    yield learner
+                    learner._group.cancel_scope.cancel()
 
     async def start(self) -> tuple[str, str]:
         """Begin to hear actors. Returns the address that it is bound to, and its device."""
@@ -84,6 +86,8 @@ class Learner:
 
     async def admit(self, address: str, keys: ServerKeys | None) -> str:
         """Hear actors from outside too, and say at what address."""
+        if self._door is not None:
+            return self._door.socket.address
         bound: str = await self._group.start(self._keep_door, address, keys)
         return bound
 
@@ -104,20 +108,22 @@ class Learner:
                 with anyio.CancelScope(deadline=deadline):
                     await self._changed.wait()
 
-    async def stop(self, restore: Mapping[str, Array] | None) -> None:
-        """End a run, perhaps with earlier weights. They get a new version: none ever goes back."""
+    async def stop(self, restore: Mapping[str, Array] | None) -> bool:
+        """End a run, and say whether that was with earlier weights. Those get a new version."""
         self._limit, self._due = 0, math.inf
         if restore is not None:
             self._trainee.load(restore)
         if self._unpublished or restore is not None:
             self._publish()
         self._exchange()
+        return restore is not None
 
     async def report(self) -> LearnerReport:
         return LearnerReport(
             trained_steps=self._trainee.trained_steps,
             pending_steps=self._intake.steps,
             dropped_steps=self._trainee.dropped_steps,
+            stale_steps=self._stale_steps,
             updates=self._trainee.updates,
             version=self._version,
             policy_lag=self._policy_lag,
@@ -128,7 +134,7 @@ class Learner:
 
     async def checkpoint(self) -> tuple[bytes, list[tuple[bytes, int]]]:
         """Its state, and the marks up to which it has taken in each peer's steps."""
-        config, tensors = self._config, self._trainee.tensors
+        config, tensors = self._config, self._trainee.state()
         about = {"trained_steps": self._trainee.trained_steps, "updates": self._trainee.updates}
         data = Checkpoint(config.spaces, config.model, tensors, self._version, about).to_bytes()
         return data, list(self._hub.marks.items())
@@ -196,6 +202,19 @@ class Learner:
         if sender.startswith(self._config.token):
             self._hub.receive(sender, message)
 
+    def _take_in(self, segments: Segments) -> None:
+        if (most := self._plan.max_lag) is None:
+            self._intake.put(segments)
+            return
+        for piece in segments.pieces(at_terminations=False):
+            batches_ahead = (self._intake.ready + self._elsewhere[1]) // self._plan.batch_size
+            oldest = max(int(piece.version.min()), self._first_version)
+            if self._version + batches_ahead // self._plan.publish_every - oldest > most:
+                self._stale_steps += len(piece)
+                self._intake.close(piece.stream)
+            else:
+                self._intake.put(piece)
+
     def _deadline(self) -> float:
         """When to make do with a short batch, since an application's traffic may be low."""
         if self._limit and self._hub.has_episodes and self._intake.ready >= LEAST_BATCH:
@@ -205,7 +224,8 @@ class Learner:
     @contextmanager
     def _updating(self, segments: Segments | None, is_short: bool) -> Iterator[None]:
         started, self._due = time.perf_counter(), math.inf
-        yield
+        with self._trainee.profiler.update():
+            yield
         if segments is not None:
             versions = np.maximum(segments.version, self._first_version)
             self._policy_lag = self._version - float(versions.mean())
@@ -228,4 +248,7 @@ class Learner:
 
     def _publish(self) -> None:
         self._version, self._unpublished = self._version + 1, 0
-        self._hub.publish(PolicyState(acting_weights(self._trainee.tensors), self._version))
+        self._published = PolicyState(acting_weights(self._trainee.tensors), self._version)
+        self._hub.publish(self._published)
+        if self._stream is not None:
+            self._stream[1].publish(self._published)

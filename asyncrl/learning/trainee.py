@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,16 +11,21 @@ import torch
 from asyncrl.arrays import Array, every
 from asyncrl.errors import CheckpointError, LearnerError, ProcessError, SettingsError
 from asyncrl.learning.config import LearnerConfig
+from asyncrl.learning.gauges import CPUGauge, GPUGauge
+from asyncrl.learning.profiler import Profiler
 from asyncrl.learning.replay import Replay
 from asyncrl.learning.transforming import transformed
 from asyncrl.models.action_values import SoftActorCritic
 from asyncrl.models.batch import Batch
 from asyncrl.models.checkpoint import ACTING
+from asyncrl.models.optimizer import Adam
 from asyncrl.wire.segments import Segments
 
 OPTIMIZER = "optimizer."
+SIZES = ("micro_batch_size", "minibatch_size", "batch_size")  # the first sets the memory of a pass
 PARAMETERS_PER_THREAD = 100_000  # with fewer, a second thread costs more than it saves
 
+T = TypeVar("T")
 Metrics = Mapping[str, torch.Tensor | float]
 
 
@@ -42,7 +47,12 @@ class Trainee:
             threads = self._network.use_threads(threads)
         torch.set_num_threads(threads)
         self._live = self._network.state_dict()  # these alias the network's own tensors
-        self.tensors = self._snapshot()  # as of the last good update
+        self._guarded = dict(self._live)
+        if getattr(self._network, "fails_before_stepping", False):
+            self._guarded = _without_optimizer(self._live)
+        self.tensors = self._snapshot()  # of the guarded, as of the last good update
+        self.gauge = GPUGauge(self.device) if self.device.type == "cuda" else CPUGauge()
+        self.profiler = Profiler()
         self.metrics: dict[str, float] = {}
         self.trained_steps = self.dropped_steps = self.updates = 0
 
@@ -52,6 +62,26 @@ class Trainee:
             self._learn(segments, len(segments))
         self.trained_steps += new
         self.updates += 1
+
+    def finish(self) -> None:
+        self._live, self._guarded = map(_without_optimizer, (self._live, self._guarded))
+        self.tensors, self.replay = _without_optimizer(self.tensors), None
+        for module in self._network.modules():
+            if isinstance(module, Adam):
+                module.free()
+        torch.cuda.empty_cache()
+
+    def score_reference(self, data: Mapping[str, Any], micro_batch_size: int | None) -> Array:
+        try:
+            scores: Array = self._network.score_reference(data, micro_batch_size)
+        except (RuntimeError, MemoryError) as error:
+            raise self._blame(error) from error
+        return scores
+
+    def state(self) -> dict[str, Array]:
+        """For a checkpoint, to be written before the next update."""
+        rest = {name: t for name, t in self._live.items() if name not in self._guarded}
+        return self.tensors | {name: tensor.cpu().numpy() for name, tensor in rest.items()}
 
     def load(self, tensors: Mapping[str, Array]) -> None:
         """Take these tensors. A critic that they lack stays as it is.
@@ -88,6 +118,14 @@ class Trainee:
 
     def _blame(self, error: Exception) -> LearnerError:
         name = type(self._algorithm).__name__
+        if isinstance(
+            error, torch.OutOfMemoryError | MemoryError
+        ) or "can't allocate memory" in str(error):
+            size = next((size for size in SIZES if hasattr(self._algorithm, size)), "its batch")
+            return LearnerError(
+                f"{name} ran out of memory on {self.device}; lower {size}"
+                ", or choose a smaller model"
+            )
         return LearnerError(f"{name} raised {type(error).__name__}: {error}")
 
     def _prepared(self, segments: Segments) -> Segments:
@@ -117,7 +155,7 @@ class Trainee:
     def _snapshot(self) -> dict[str, Array]:
         return {
             name: tensor.to("cpu", copy=True).contiguous().numpy()
-            for name, tensor in self._live.items()
+            for name, tensor in self._guarded.items()
         }
 
     def _tensor(self, array: Array) -> torch.Tensor:
@@ -144,6 +182,10 @@ class Trainee:
             joined=joined,
             sampled=sampled,
         )
+
+
+def _without_optimizer(tensors: Mapping[str, T]) -> dict[str, T]:
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(OPTIMIZER)}
 
 
 def _mean(metric: torch.Tensor | float) -> float:

@@ -45,6 +45,8 @@ class Checkpoint:
 
     def tried_policy(self) -> Policy:
         """Fail now, and not at the first action, if the weights don't fit the description."""
+        if self.model.language is not None:
+            raise CheckpointError(f"{self.name} holds a language model; use asyncrl.ChatAgent.load")
         policy = self.policy
         layout = policy.layout
         with _blamed_on(self.name, self.model):
@@ -142,7 +144,7 @@ class Checkpoint:
             each.describe() | {"activation": each.nonlinearity}
             for each in (self.model, replace(model, head=self.model.head))
         )
-        if differences := [f"{k}={held[k]!r}" for k in held if held[k] != wanted[k]]:
+        if differences := [f"{k}={held[k]!r}" for k in held if held[k] != wanted.get(k)]:
             raise SettingsError(f"{self.name} holds a different model: {', '.join(differences)}")
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -13,18 +14,40 @@ from gymnasium.spaces import Box
 from asyncrl.envs.fields import Leaf
 from asyncrl.envs.layout import Layout
 from asyncrl.envs.spaces import Spaces
-from asyncrl.errors import SettingsError, require_int, require_one_of
+from asyncrl.errors import SettingsError, require_int, require_number, require_one_of
+from asyncrl.files import PathLike
 
 if TYPE_CHECKING:
     from torch import nn
 
 CLIP = 10.0  # normalised observations stay within this many standard deviations
+LONGEST_TEXT = 1 << 17  # tokens
 CUSTOM = "custom"  # stands for the user's module where a model is described
 
 # What a policy's outputs are: logits and means, with learned log standard deviations; the values of
 # a choice's actions; or the means and log standard deviations of reals that tanh then squashes.
 Head = Literal["distribution", "values", "squashed"]
 _USUAL_HIDDEN = {"distribution": (64, 64), "values": (128, 128), "squashed": (256, 256)}
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """A causal language model from transformers. docs/language.md describes each field."""
+
+    name: PathLike  # on the Hugging Face hub, or a folder
+    _: KW_ONLY
+    lora_rank: int = 0
+    max_length: int = 1024
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str | os.PathLike):
+            raise SettingsError(f"a language model is a name or a folder, not {self.name!r:.80}")
+        name = os.path.expanduser(self.name)
+        object.__setattr__(self, "name", os.path.abspath(name) if os.path.isdir(name) else name)
+        for field_name, least in (("lora_rank", 0), ("max_length", 2)):
+            require_int(field_name, getattr(self, field_name), least)
+            object.__setattr__(self, field_name, int(getattr(self, field_name)))
+        require_number("max_length", self.max_length, 2, LONGEST_TEXT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +63,11 @@ class Model:
     max_items: int = 32
     normalize: bool = True
     head: Head = field(default="distribution", repr=False)  # the algorithm sets it
+    language: LanguageModel | None = field(default=None, repr=False)  # in place of all the rest
 
     def __post_init__(self) -> None:
+        if isinstance(self.language, dict):  # as `describe` gives it
+            object.__setattr__(self, "language", LanguageModel(**self.language))
         if self.hidden is not None:
             if not isinstance(self.hidden, tuple | list):
                 raise SettingsError(f"hidden must list layer sizes, not {self.hidden!r}")
@@ -74,8 +100,11 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         """The fields, as JSON holds them."""
+        if self.language is not None:
+            return {"encoder": self.encoder, "language": asdict(self.language)}
         hidden = None if self.hidden is None else list(self.hidden)
-        return vars(self) | {"hidden": hidden} | ({"encoder": CUSTOM} if self.is_custom else {})
+        fields = {name: value for name, value in vars(self).items() if name != "language"}
+        return fields | {"hidden": hidden} | ({"encoder": CUSTOM} if self.is_custom else {})
 
     def layout(self, spaces: Spaces) -> Layout:
         vectors = {None: 0, "gru": 1, "lstm": 2}[self.memory]
@@ -112,11 +141,18 @@ def is_module(value: object) -> bool:
 
 
 def as_model(model: object) -> Model:
-    """A `Model`, from one or from a module to use as its encoder."""
+    """A `Model`, from one, from a module to use as its encoder, or from a language model."""
+    if isinstance(model, str | os.PathLike):
+        model = LanguageModel(model)
+    if isinstance(model, LanguageModel):
+        return Model(language=model)
     if is_module(model):
         return Model(encoder=model)  # type: ignore[arg-type]
     if not isinstance(model, Model):
-        raise SettingsError(f"model must be an asyncrl.Model or a torch module, not {model!r:.80}")
+        raise SettingsError(
+            "model must be an asyncrl.Model, a torch module, or a language model's name or folder, "
+            f"not {model!r:.80}"
+        )
     return model
 
 

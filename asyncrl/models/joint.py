@@ -27,6 +27,11 @@ def average(tensor: Tensor) -> Tensor:
     return joint.sum(tensor.mul_(joint.sizes[joint.rank] / sum(joint.sizes)))
 
 
+def total(tensor: Tensor) -> Tensor:
+    """The sum over all learners, in place."""
+    return tensor if (joint := JOINT.get()) is None else joint.sum(tensor)
+
+
 def moments_of(rows: Tensor) -> tuple[int, Tensor, Tensor]:
     """The count, mean and variance of all learners' rows. Of none, they are 0."""
     count = len(rows)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from asyncrl.models.joint import average
+from asyncrl.models.joint import average, total
 
 
 class Adam(nn.Module):
@@ -19,11 +19,12 @@ class Adam(nn.Module):
     momentum: Tensor
     variance: Tensor
 
-    def __init__(self, *groups: Iterable[nn.Parameter]) -> None:
+    def __init__(self, *groups: Iterable[nn.Parameter], epsilon: float = 1e-5) -> None:
         """Each group has a learning rate of its own."""
         super().__init__()
         trained = [[p for p in group if p.requires_grad] for group in groups]
         self._trained = trained
+        self._epsilon = epsilon
         self._tensors = [parameter for group in trained for parameter in group]
         self._sizes = [sum(parameter.numel() for parameter in group) for group in trained]
         flat = torch.cat([parameter.detach().ravel() for parameter in self._tensors])
@@ -48,6 +49,31 @@ class Adam(nn.Module):
             excess = torch.linalg.vector_norm(gradient).div_(max_grad_norm).clamp_(min=1)
         self.descend(learning_rates, excess)
 
+    def step_on_sum(
+        self, losses: Iterable[Tensor], learning_rates: Sequence[float], max_grad_norm: float
+    ) -> Tensor:
+        """`step`, with one loss's graph in memory at a time. Returns the gradient's norm.
+
+        Among several learners, the sum is over all their losses.
+        """
+        parts = torch.split(self._gradient.zero_(), [tensor.numel() for tensor in self._tensors])
+        for parameter, part in zip(self._tensors, parts, strict=True):
+            parameter.grad = part.view_as(parameter)
+        for loss in losses:
+            torch.autograd.backward(loss)
+        norm: Tensor = torch.linalg.vector_norm(total(self._gradient))
+        if not norm.isfinite():
+            raise FloatingPointError("the gradient is not finite; lower learning_rate")
+        self.descend(learning_rates, (norm / max_grad_norm).clamp_(min=1))
+        return norm
+
+    def free(self) -> None:
+        """Give up all but the weights, for good."""
+        for parameter in self._tensors:
+            parameter.grad = None
+        self._groups = []
+        self.momentum, self.variance, self._gradient = torch.zeros(3, 0)
+
     def differentiate(self, loss: Tensor, group: int) -> None:
         """Find one group's gradient, for `descend`. Threads may do so for different groups."""
         _gradient(loss, self._trained[group], self._groups[group][1])
@@ -63,7 +89,7 @@ class Adam(nn.Module):
                 beta1=0.9,
                 beta2=0.999,
                 weight_decay=0.0,
-                eps=1e-5,
+                eps=self._epsilon,
                 amsgrad=False,
                 maximize=False,
                 grad_scale=excess,

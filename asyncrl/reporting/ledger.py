@@ -91,6 +91,10 @@ class Ledger:
     def version(self) -> int:
         return self._learner.version
 
+    @property
+    def is_running(self) -> bool:
+        return self._clock.is_running
+
     def start_run(self) -> None:
         self.solved = False
         self._clock.start()
@@ -119,6 +123,7 @@ class Ledger:
             reports[0],
             pending_steps=sum(own.pending_steps for own in reports),
             dropped_steps=sum(own.dropped_steps for own in reports),
+            stale_steps=sum(own.stale_steps for own in reports),
             policy_lag=max(own.policy_lag for own in reports),
         )
         if report.trained_steps < self._learner.trained_steps:  # a new learner has gone back
@@ -173,6 +178,7 @@ class Ledger:
         for crew in crews:
             drops.update(crew.drop_reasons)
         drops["failed_update"] += learner.dropped_steps
+        drops["stale"] += learner.stale_steps
         acting = [crew for crew in crews if crew.steps and crew.inference_seconds] or crews
         since, trained_then = self._progress[0] if self._progress else (0.0, learner.trained_steps)
         seconds = self._clock.seconds

@@ -40,7 +40,8 @@ class CrewReport:
 class LearnerReport:
     trained_steps: int = 0
     pending_steps: int = 0
-    dropped_steps: int = 0
+    dropped_steps: int = 0  # with an update that failed
+    stale_steps: int = 0
     updates: int = 0
     version: int = 0
     policy_lag: float = 0.0

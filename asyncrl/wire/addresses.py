@@ -73,11 +73,15 @@ def is_local(address: str) -> bool:
     return address.startswith(IPC) or is_loopback(host_of(address))
 
 
+def temporary_folder() -> str:
+    """The system's, if its path is short enough for ipc."""
+    return "/tmp" if len((own := tempfile.gettempdir()).encode()) > MAX_FOLDER_BYTES else own
+
+
 @contextmanager
 def private_folder() -> Iterator[str]:
-    """A temporary folder for this user alone, whose path is short enough for ipc."""
-    too_deep = len(tempfile.gettempdir().encode()) > MAX_FOLDER_BYTES
-    folder = tempfile.mkdtemp(prefix="asyncrl-", dir="/tmp" if too_deep else None)
+    """A temporary one, for this user alone."""
+    folder = tempfile.mkdtemp(prefix="asyncrl-", dir=temporary_folder())
     try:
         yield folder
     finally:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -51,7 +52,9 @@ class Hub:
         self.served = -1  # the highest that has left here, or any learner of its group
         self._chunks: list[Message] = []
         self._relays = Relays()
-        self._streams: dict[bytes, set[int]] = {}  # that each peer has not closed
+        self._streams: dict[
+            bytes, set[int]
+        ] = {}  # of each peer, that are neither closed nor truncated
         # Among several learners, a new peer's hello waits here until the others have let it go.
         self.strangers: dict[bytes, Message] | None = None
 
@@ -59,6 +62,9 @@ class Hub:
     def marks(self) -> dict[bytes, int]:
         """The last sequence number that was taken from each peer."""
         return self._marks | {identity: peer.received for identity, peer in self._peers.items()}
+
+    def hears(self, identity: bytes) -> bool:
+        return identity in self._peers
 
     def inherit(self, marks: Mapping[bytes, int]) -> None:
         """Take nothing again that an earlier learner, or another one, has had."""
@@ -127,10 +133,9 @@ class Hub:
                 own.difference_update(streams.tolist())
             else:
                 self._on_segments(segments := Segments.checked(dict(message.arrays)))
-                # An application's episode that ends with a truncation is not closed besides.
-                is_over = (streams < 0) & segments.truncated
-                own.update(streams.tolist())
-                own.difference_update(streams[is_over].tolist())
+                is_over = dict(zip(streams.tolist(), segments.truncated.tolist(), strict=True))
+                own.update(is_over)
+                own.difference_update(compress(is_over, is_over.values()))
             peer.received += 1
 
     def answer(self, credit: int, rollout_length: int) -> None:

@@ -2,11 +2,9 @@
 
 import hashlib
 import os
-import secrets
 import socket
 import tempfile
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from typing import NoReturn
 
@@ -15,8 +13,7 @@ import psutil
 from asyncrl.tasks import race
 from asyncrl.wire.addresses import IPC, reachable
 from asyncrl.wire.connection import Connection, Route
-from asyncrl.wire.hub import Hub
-from asyncrl.wire.socket import Socket
+from asyncrl.wire.stream import WeightServer, follower_name, new_address
 from asyncrl.wire.weights import PolicyState
 
 
@@ -29,10 +26,10 @@ class SharingConnection(Connection):
         on_news: Callable[[], None],
         folder: str | None,
     ) -> None:
-        """Without a private `folder` to listen in, it never serves."""
+        """Without a `folder` to listen in, it never serves."""
         super().__init__(self._adopt, on_news)
         self._on_weights = on_weights
-        self._offer = "" if folder is None else f"{IPC}{folder}/{secrets.token_hex(4)}.weights"
+        self._offer = "" if folder is None else new_address(folder)
         self.uplink.whereabouts = {"machine": this_machine(), "relay": self._offer}
         self._latest: PolicyState | None = None
         self._hand_on: Callable[[PolicyState], None] | None = None
@@ -61,21 +58,12 @@ class SharingConnection(Connection):
         await self.wait_until(lambda: self.uplink.source != source)
 
     async def _relay(self, address: str) -> None:
-        def exchange() -> None:
-            listener.drain(hub.receive)
-            hub.answer(0, 0)
-
-        def hand_on(state: PolicyState) -> None:
-            hub.publish(state)
-            exchange()
-
-        with closing(Socket.bind(address)) as listener:
-            hub = Hub(listener.send, lambda segments: None)
-            self._hand_on, self.uplink.is_relay = hand_on, True
+        with WeightServer.listen(address) as server:
+            self._hand_on, self.uplink.is_relay = server.publish, True
             try:
                 if self._latest is not None:
-                    hand_on(self._latest)
-                await listener.read(exchange)
+                    server.publish(self._latest)
+                await server.serve()
             finally:
                 self._hand_on, self.uplink.is_relay = None, False
 
@@ -87,7 +75,7 @@ class SharingConnection(Connection):
 
         feed = Connection(adopt, lambda: None)
         feed.uplink.version = self.uplink.version
-        await feed.serve(Route(source), b"follower-" + secrets.token_hex(8).encode())
+        await feed.serve(Route(source), follower_name())
 
 
 def this_machine() -> str:

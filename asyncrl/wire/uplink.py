@@ -34,7 +34,7 @@ class Uplink:
         self.version = -1
         self._newest = -1  # the learner's version, as of the last grant
         self.rollout_length = 0  # the learner's choice; 0 until it has answered
-        self._credit = 0
+        self.credit = 0
         self._queue = SegmentQueue()
         self._steps_per_message = 1
         self._unacknowledged: deque[Message] = deque()
@@ -56,7 +56,7 @@ class Uplink:
 
     @property
     def has_credit(self) -> bool:
-        return self.steps < self._credit and not (self.lockstep and self.version < self._newest)
+        return self.steps < self.credit and not (self.lockstep and self.version < self._newest)
 
     def put(self, segments: Segments) -> None:
         self._queue.put(segments)
@@ -69,7 +69,7 @@ class Uplink:
         self._closed.extend(streams)
 
     def send_due(self) -> None:
-        enough = self._queue.steps * MESSAGES_PER_CREDIT >= self._credit
+        enough = self._queue.steps * MESSAGES_PER_CREDIT >= self.credit
         if not self.holding and (enough or self.lockstep or not self.has_credit):
             self.send_all()
 
@@ -115,7 +115,7 @@ class Uplink:
     def _take_grant(self, grant: Message) -> None:
         while self._unacknowledged and self._unacknowledged[0]["sequence"] <= grant["received"]:
             self.unacknowledged_steps -= self._unacknowledged.popleft()["steps"]
-        self._credit, self._newest = grant["credit"], grant["version"]
+        self.credit, self._newest = grant["credit"], grant["version"]
         self.rollout_length = grant["rollout_length"]
         self.source = str(grant.fields.get("source", ""))
         if grant["resend"]:

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from asyncrl import EnvError, threaded
 from asyncrl.acting.config import CrewConfig
-from asyncrl.acting.crew import Crew
+from asyncrl.acting.env_crew import EnvCrew
 from asyncrl.envs.probe import probe
 from asyncrl.tasks import task_group
 from asyncrl.wire.connection import Route
@@ -52,7 +52,7 @@ def crew_on(make_checkpoint):
         with closing(Socket.bind("tcp://127.0.0.1:*")) as socket:
             sink = Sink(socket)
             sink.hub.publish(PolicyState(checkpoint.policy.weights, 0))
-            async with task_group() as group, Crew.open(config) as crew:
+            async with task_group() as group, EnvCrew.open(config) as crew:
                 group.start_soon(socket.read, sink.exchange)
                 await crew.connect(Route(socket.address), b"crew")
                 await crew.resume()

@@ -108,8 +108,10 @@ def check_that_an_update_that_goes_wrong_in_one_is_undone_in_all():
             update(joint, parts, [4, 4, 4])
         np.testing.assert_equal(joint.tensors, before)
         assert (joint.trained_steps, joint.dropped_steps) == (0, len(own_of(parts, [4, 4, 4])))
-    with pytest.raises(SettingsError, match="the same spaces, model"):
+    with pytest.raises(SettingsError, match="differ in their model"):
         JointTrainee(config(WHOLE, model=Model(hidden=(8 + GROUP.rank,))), GROUP)
+    with pytest.raises(SettingsError, match="differ in their algorithm"):
+        JointTrainee(config(PPO(epochs=1 + GROUP.rank)), GROUP)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -115,8 +116,8 @@ def test_the_streams_of_a_peer_that_died_are_closed():
     hub = Hub(lambda message, to: True, lambda segments: None, closed.extend)
     end = Connection(None, int).uplink
     end._send = partial(hub.receive, b"peer")
-    for stream in (3, 4, 5):
-        end.put(segment(0, 2, stream))
+    for stream in (3, 4, 5, 6):
+        end.put(replace(segment(0, 2, stream), truncated=np.array([stream == 6])))
     end.close([4])
     end.send_all()
     hub.dismiss(b"peer")

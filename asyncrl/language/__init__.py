@@ -1,0 +1,1 @@
+"""Causal language models from transformers, as policies. Importing a module here imports torch."""

@@ -1,0 +1,118 @@
+"""Language models as files: Hugging Face folders, zips of them, and asyncrl's checkpoints."""
+
+import io
+import os
+import secrets
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from asyncrl.errors import CheckpointError
+from asyncrl.files import PARTIAL, PathLike
+from asyncrl.language.loading import (
+    learned_tensors,
+    load_model,
+    load_tokenizer,
+    no_progress_bars,
+    set_weights,
+    with_adapters,
+)
+from asyncrl.models.checkpoint import LATEST, Checkpoint, Place, acting_weights
+
+ZIP_START = b"PK\x03\x04"
+MOST_EXPANSION = 100  # of a zip's bytes; weights hardly compress
+CONFIG = "config.json"
+
+
+def write_folder(model: Any, tokenizer: Any, path: object) -> None:
+    """Each file replaces its namesake only once all are whole. Others there are left alone."""
+    if not isinstance(path, str | os.PathLike):
+        raise CheckpointError(f"path must be a folder or a binary stream, not {path!r:.80}")
+    folder = Path(path).expanduser()
+    if (folder / LATEST).exists():
+        raise CheckpointError(f"{folder} holds a run; save the model in a folder of its own")
+    partial = folder / f".{secrets.token_hex(8)}{PARTIAL}"
+    with _blamed(f"can't write {folder}"):
+        try:
+            partial.mkdir(parents=True)
+            with no_progress_bars():
+                model.save_pretrained(partial)
+            tokenizer.save_pretrained(partial)
+            # An earlier model's, which transformers would open along with this one.
+            stale = {*folder.glob("model*.safetensors*"), *folder.glob("chat_template.*")}
+            for file in partial.iterdir():
+                stale.discard(file.replace(folder / file.name))
+            for file in stale:
+                file.unlink()
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_zip(model: Any, tokenizer: Any, stream: IO[bytes]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_folder(model, tokenizer, folder)
+        with (
+            _blamed("a model needs an open binary stream"),
+            zipfile.ZipFile(stream, "w") as archive,
+        ):
+            for file in sorted(Path(folder).rglob("*")):
+                archive.write(file, file.relative_to(folder))
+
+
+def read_model(
+    place: Place, tokenizer: Any, base: PathLike | None, device: torch.device
+) -> tuple[Any, Any]:
+    """The model, and its tokenizer unless another, or another's name, is given."""
+
+    def with_tokenizer(model: Any, name: PathLike) -> tuple[Any, Any]:
+        wanted = name if tokenizer is None else tokenizer
+        return model, load_tokenizer(wanted) if isinstance(wanted, str | os.PathLike) else wanted
+
+    if isinstance(place, str | os.PathLike):
+        place = os.path.expanduser(place)
+        if not os.path.isfile(place) and not Path(place, LATEST).exists():
+            return with_tokenizer(load_model(place, device, is_frozen=True), place)
+        is_zip = zipfile.is_zipfile(place) and not place.endswith(".safetensors")
+    else:
+        with _blamed("a model needs an open binary stream"):
+            place = io.BytesIO(place.read())
+        is_zip = place.getvalue().startswith(ZIP_START)
+    if is_zip:
+        with _unzipped(place) as folder:
+            return with_tokenizer(load_model(folder, device, is_frozen=True), folder)
+    saved = Checkpoint.read(place)
+    if (language := saved.model.language) is None:
+        raise CheckpointError(f"{saved.name} holds no language model; use asyncrl.load")
+    model = load_model(name := base or language.name, device, is_frozen=True)
+    if language.lora_rank:
+        model = with_adapters(model, language.lora_rank, are_empty=True)
+    set_weights(learned_tensors(model), acting_weights(saved.tensors))
+    return with_tokenizer(model.merge_and_unload() if language.lora_rank else model, name)
+
+
+@contextmanager
+def _unzipped(place: str | io.BytesIO) -> Iterator[str]:
+    size = os.path.getsize(place) if isinstance(place, str) else len(place.getvalue())
+    with tempfile.TemporaryDirectory() as folder:
+        with _blamed("the zip is not one of a model's folder"), zipfile.ZipFile(place) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MOST_EXPANSION * size:
+                raise ValueError(f"it would grow more than {MOST_EXPANSION} times")
+            archive.extractall(folder)
+            configs = sorted(Path(folder).rglob(CONFIG), key=lambda path: len(path.parts))
+            if not configs:
+                raise ValueError(f"it has no {CONFIG}")
+        yield str(configs[0].parent)
+
+
+@contextmanager
+def _blamed(meaning: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise CheckpointError(f"{meaning} ({error})") from error
