@@ -1,13 +1,16 @@
 """A batch of replies that grow by a token at a time, which rows join and leave as they go."""
 
-from collections.abc import Container, Sequence
+import math
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import DynamicCache
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -23,88 +26,85 @@ class Draft:
 
 
 class Decoder:
-    """Rows are padded on the left, so that each one's next token goes in the same column."""
+    """Drafts share a row for as long as their tokens are the same, so a prompt is read once.
+
+    Rows are padded on the left, so that each one's next token goes in the same column.
+    """
 
     def __init__(self, model: Any, stops: Container[int], seed: int) -> None:
-        self.drafts: list[Draft] = []
         self._model = model
         self._stops = stops
         self._device = model.device
         self._generator = torch.Generator(self._device).manual_seed(seed)
+        self._rows: dict[Draft, int] = {}
         self._cache: Any = None
         self._mask: Tensor  # [rows, columns], false at padding
         self._logits: Tensor  # [rows, vocabulary], of each row's next token
 
+    def clear(self) -> None:
+        self._rows, self._cache = {}, None
+
     @torch.inference_mode()
     def admit(self, drafts: Sequence[Draft]) -> None:
-        """Those with the same prompt share one pass over it."""
-        prompts = {prompt: row for row, prompt in enumerate({d.prompt: None for d in drafts})}
-        width = max(map(len, prompts))
+        prompts = _numbered(draft.prompt for draft in drafts)
+        width, first = max(map(len, prompts)), 0
         tokens = self._tensor([(-1,) * (width - len(prompt)) + prompt for prompt in prompts])
         cache, mask = DynamicCache(), tokens >= 0
         logits = self._forward(tokens.clamp(min=0), mask, cache)
-        rows = self._tensor([prompts[draft.prompt] for draft in drafts])
-        for index, layer in enumerate(cache.layers):
-            for name in ("keys", "values"):
-                old = getattr(self._cache.layers[index], name) if self.drafts else None
-                setattr(layer, name, _stacked(old, getattr(layer, name)[rows], -2))
-        self._mask = _stacked(self._mask if self.drafts else None, mask[rows], -1)
-        self._logits = _stacked(self._logits if self.drafts else None, logits[rows], -1)
-        self._cache, self.drafts = cache, [*self.drafts, *drafts]
+        if self._rows:
+            for old, new in zip(self._cache.layers, cache.layers, strict=True):
+                new.keys = _stacked(old.keys, new.keys, -2)
+                new.values = _stacked(old.values, new.values, -2)
+            first = len(self._mask)
+            mask, logits = _stacked(self._mask, mask, -1), torch.cat([self._logits, logits])
+        self._cache, self._mask, self._logits = cache, mask, logits
+        self._rows |= {draft: first + prompts[draft.prompt] for draft in drafts}
 
     @torch.inference_mode()
     def draw(self) -> list[Draft]:
-        """Give each row a token. Those that it finishes leave, and are returned."""
-        temperatures = self._tensor([draft.temperature for draft in self.drafts])[:, None]
+        """Give each draft a token. Those that it finishes leave, and are returned."""
+        drafts = list(self._rows)
+        temperatures = self._tensor([[float(draft.temperature)] for draft in drafts])
+        logits = self._logits[self._tensor(list(self._rows.values()))].float()
         is_greedy = temperatures == 0
-        chances = (self._logits.float() / temperatures.where(~is_greedy, 1)).softmax(1)
+        chances = logits.div_(temperatures.where(~is_greedy, 1)).softmax(1)
         totals = chances.cumsum(1)
-        lots = torch.rand(temperatures.shape, generator=self._generator, device=self._device)
-        tokens = torch.searchsorted(totals, (1 - lots) * totals[:, -1:]).clamp_(
-            max=totals.shape[1] - 1
-        )
-        if not all(draft.temperature for draft in self.drafts):
+        lots = 1 - torch.rand(temperatures.shape, generator=self._generator, device=self._device)
+        tokens = torch.searchsorted(totals, lots * totals[:, -1:]).clamp_(max=totals.shape[1] - 1)
+        if not all(draft.temperature for draft in drafts):
             tokens = chances.argmax(1, keepdim=True).where(is_greedy, tokens)
-        log_probs = chances.gather(1, tokens).log()
-        if not log_probs.isfinite().all():
+        log_probs = chances.gather(1, tokens).log().ravel().tolist()
+        if not all(map(math.isfinite, log_probs)):
             raise FloatingPointError("its logits are not finite")
-        finished, staying = [], []
-        for row, (token, log_prob) in enumerate(
-            zip(tokens.tolist(), log_probs.tolist(), strict=True)
-        ):
-            draft = self.drafts[row]
-            draft.tokens += token
-            draft.log_probs += log_prob
-            if (
-                draft.is_wanted
-                and token[0] not in self._stops
-                and len(draft.tokens) < draft.most_tokens
-            ):
-                staying.append(row)
-            else:
-                finished.append(draft)
-        if finished:
-            self._keep(staying)
-        return finished
+        for draft, token, log_prob in zip(drafts, tokens.ravel().tolist(), log_probs, strict=True):
+            draft.tokens.append(token)
+            draft.log_probs.append(log_prob)
+            is_whole = token in self._stops or len(draft.tokens) == draft.most_tokens
+            if is_whole or not draft.is_wanted:
+                del self._rows[draft]
+        if not self._rows:
+            self.clear()
+        return [draft for draft in drafts if draft not in self._rows]
 
     @torch.inference_mode()
     def advance(self) -> None:
-        """Read the tokens that were just drawn."""
-        if self.drafts:
-            self._mask = F.pad(self._mask, (0, 1), value=True)
-            tokens = self._tensor([draft.tokens[-1:] for draft in self.drafts])
-            self._logits = self._forward(tokens, self._mask, self._cache)
-
-    def _keep(self, rows: list[int]) -> None:
-        self.drafts = [self.drafts[row] for row in rows]
-        if not rows:
-            self._cache = None
+        """Read the tokens that were just drawn. Rows part where those differ."""
+        if not self._rows:
             return
-        longest = max(len(draft.prompt) + len(draft.tokens) - 1 for draft in self.drafts)
-        kept = self._tensor(rows)
-        self._mask = self._mask[kept, -longest:]
-        for layer in self._cache.layers:
-            layer.keys, layer.values = (x[kept, :, -longest:] for x in (layer.keys, layer.values))
+        paths = {draft: (row, draft.tokens[-1]) for draft, row in self._rows.items()}
+        numbers = _numbered(sorted(paths.values()))
+        parents = [row for row, _ in numbers]
+        if parents != list(range(len(self._mask))):
+            kept = self._tensor(parents)
+            longest = max(len(draft.prompt) + len(draft.tokens) - 1 for draft in paths)
+            self._mask = self._mask[kept, -longest:]
+            for layer in self._cache.layers:
+                layer.keys = layer.keys[:, :, -longest:].index_select(0, kept)
+                layer.values = layer.values[:, :, -longest:].index_select(0, kept)
+        self._rows = {draft: numbers[path] for draft, path in paths.items()}
+        self._mask = F.pad(self._mask, (0, 1), value=True)
+        tokens = self._tensor([[token] for _, token in numbers])
+        self._logits = self._forward(tokens, self._mask, self._cache)
 
     def _forward(self, tokens: Tensor, mask: Tensor, cache: Any) -> Tensor:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
@@ -123,9 +123,11 @@ class Decoder:
         return torch.tensor(values, device=self._device)
 
 
-def _stacked(upper: Tensor | None, lower: Tensor, axis: int) -> Tensor:
+def _numbered(items: Iterable[T]) -> dict[T, int]:
+    return {item: number for number, item in enumerate(dict.fromkeys(items))}
+
+
+def _stacked(upper: Tensor, lower: Tensor, axis: int) -> Tensor:
     """The rows of both, with the narrower padded at the start of `axis`."""
-    if upper is None:
-        return lower
     width, after = max(upper.shape[axis], lower.shape[axis]), (0, 0) * (-1 - axis)
     return torch.cat([F.pad(x, (*after, width - x.shape[axis], 0)) for x in (upper, lower)])

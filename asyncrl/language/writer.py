@@ -119,7 +119,8 @@ class Writer:
 
     def _fail(self, cause: Exception) -> None:
         mend = "; lower max_length or actors" if isinstance(cause, torch.OutOfMemoryError) else ""
-        failed, self._active, self._decoder.drafts = self._active.values(), {}, []
+        failed, self._active = self._active.values(), {}
+        self._decoder.clear()
         for request in failed:
             error = PolicyError(f"the language model raised {type(cause).__name__}: {cause}{mend}")
             error.__cause__ = cause

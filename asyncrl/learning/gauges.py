@@ -1,5 +1,6 @@
 """What a learner's device is, and how much of its memory is in use."""
 
+import ctypes
 import os
 import platform
 import re
@@ -40,6 +41,11 @@ class CPUGauge:
         with suppress(OSError):  # only Linux can
             Path("/proc/self/clear_refs").write_text("5")
 
+    def give_back(self) -> None:
+        """What is free, which a learner tells glibc to keep."""
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+
     def free_bytes(self) -> int:
         return free_bytes()
 
@@ -70,6 +76,9 @@ class GPUGauge:
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._index)
+
+    def give_back(self) -> None:
+        torch.cuda.empty_cache()
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self._index)[0]

@@ -69,7 +69,7 @@ class Trainee:
         for module in self._network.modules():
             if isinstance(module, Adam):
                 module.free()
-        torch.cuda.empty_cache()
+        self.gauge.give_back()
 
     def score_reference(self, data: Mapping[str, Any], micro_batch_size: int | None) -> Array:
         try:

@@ -1,6 +1,7 @@
 """W7: weights over tcp to receivers in other processes, beside raw ZMQ frames of the same bytes.
 
-Run it as `python -m benchmarks.cluster.weights`. The weights are tensors of up to 16 MB.
+Run it as `python -m benchmarks.cluster.weights`; words such as `50MB 8 plain` choose rows.
+The weights are tensors of up to 16 MB.
 Receivers get a transfer each, as on separate machines; or they share one, as on the same machine.
 """
 
@@ -27,12 +28,12 @@ from asyncrl.wire.connection import Connection, Route
 from asyncrl.wire.hub import Hub
 from asyncrl.wire.sharing import SharingConnection
 from asyncrl.wire.socket import Socket
-from asyncrl.wire.weights import CHUNK_BYTES, PolicyState
+from asyncrl.wire.weights import PolicyState
 
 MEGABYTES, RECEIVERS = (1, 50, 500), ((1, "apart"), (8, "apart"), (8, "sharing"))
-TENSOR_BYTES = 16_000_000
+TENSOR_BYTES, RAW_FRAME_BYTES = 16_000_000, 1 << 22
 WARM_UP = 2  # rounds
-LEAST_ROUNDS, LEAST_SECONDS = 6, 1.0
+LEAST_ROUNDS, LEAST_SECONDS = 5, 1.0
 
 
 async def receive(way: str, address: str, name: str, key_file: str) -> None:
@@ -47,7 +48,8 @@ async def receive(way: str, address: str, name: str, key_file: str) -> None:
                 socket.send(b"done")
 
     async def tick() -> None:
-        await connection.wait_until(lambda: connection.uplink.version >= WARM_UP)
+        # One receiver is watched: eight timers would take a fifth of the machine.
+        await connection.wait_until(lambda: name == "0" and connection.uplink.version >= WARM_UP)
         while True:
             started = time.perf_counter()
             await asyncio.sleep(0.001)
@@ -105,7 +107,9 @@ async def send_weights(socket: Socket, weights: dict, names: list[bytes]) -> lis
 async def send_raw(socket: Socket, weights: dict, names: list[bytes]) -> list[float]:
     raw, seconds = socket._socket, []
     views = [tensor.view(np.uint8) for tensor in weights.values()]
-    frames = [v[at : at + CHUNK_BYTES] for v in views for at in range(0, len(v), CHUNK_BYTES)]
+    frames = [
+        v[at : at + RAW_FRAME_BYTES] for v in views for at in range(0, len(v), RAW_FRAME_BYTES)
+    ]
     ready = asyncio.Event()
     greetings = []
 
@@ -126,13 +130,22 @@ async def send_raw(socket: Socket, weights: dict, names: list[bytes]) -> list[fl
 
 
 async def measure(way: str, weights: dict, receivers: int, files: list) -> tuple[float, float]:
-    """Seconds until all have one version, and the longest stall of any receiver's loop."""
+    """Seconds until all have one version, and the longest stall of one receiver's loop."""
     names = [b"%d" % number for number in range(receivers)]
     known = keys.ServerKeys.read(files[0], "actors") if files[0] else None
     with closing(Socket.bind("tcp://127.0.0.1:*", known)) as socket, ExitStack() as stack:
         children = []
         for name in names:
-            command = [sys.executable, "-m", __spec__.name, way, socket.address, name, files[1]]
+            command = [
+                sys.executable,
+                "-m",
+                __spec__.name,
+                "receive",
+                way,
+                socket.address,
+                name,
+                files[1],
+            ]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             children.append(stack.enter_context(subprocess.Popen(command, **pipes)))
             stack.callback(children[-1].kill)
@@ -141,12 +154,14 @@ async def measure(way: str, weights: dict, receivers: int, files: list) -> tuple
     return median(seconds[WARM_UP:]), stall
 
 
-def main() -> None:
+def main(wanted: list[str]) -> None:
     print("| MB | Receivers | Link | GB/s in all | Raw frames | Share | Longest stall, ms |")
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         links = {"plain": ["", ""], "CURVE": keys.generate(Path(folder), [], ["actor"])}
         for size, (receivers, ours), link in product(MEGABYTES, RECEIVERS, links):
+            if not set(wanted) <= {f"{size}MB", str(receivers), ours, link}:
+                continue
             data = np.ones(size * 1_000_000 // 4, np.float32)
             weights = dict(enumerate(np.array_split(data, -(-data.nbytes // TENSOR_BYTES))))
             (taken, stall), (raw, _) = (
@@ -165,7 +180,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        uvloop.run(receive(*sys.argv[1:]))
+    if sys.argv[1:2] == ["receive"]:
+        uvloop.run(receive(*sys.argv[2:]))
     else:
-        main()
+        main(sys.argv[1:])
