@@ -52,6 +52,8 @@ class Blueprint:
             cores = math.ceil(settings.launcher.learner_options.get("num_cpus", 1))
         self.crews = settings.processes + 1 + (self._central is not None)
         self.kind_of_crew = EnvCrew if settings.model.language is None else TextCrew
+        # A language model's processes all use every core, so a waiting thread must not spin.
+        self._variables = {"OMP_WAIT_POLICY": "PASSIVE"} if self.kind_of_crew is TextCrew else {}
         self._crew = CrewConfig(
             source=source,
             model=settings.model,
@@ -132,7 +134,10 @@ class Blueprint:
     async def launch_learners(self) -> AsyncIterator[Panel]:
         names = [f"learner process {rank}" for rank in range(self._settings.learners)]
         names = names if len(names) > 1 else ["the learner process"]
-        jobs = [Job(name, 0, variables=KEEP_ALL_MEMORY, is_learner=True) for name in names]
+        jobs = [
+            Job(name, 0, variables=KEEP_ALL_MEMORY | self._variables, is_learner=True)
+            for name in names
+        ]
         async with Panel.launch(self._launcher, jobs) as panel:
             for member in panel.members:
                 member.child.place(0, self._settings.limits.pinned_cpus)
@@ -150,7 +155,9 @@ class Blueprint:
             name, niceness, threads = "the inference process", 0, max(limits.cores // 2, 1)
         elif self.kind_of_crew is TextCrew and self._settings.launcher is None:
             threads = max(limits.cores // self._settings.processes, 1)
-        job = Job(name, CLEANUP_SECONDS + 1, limits.unresponsive, using_threads(threads))
+        job = Job(
+            name, CLEANUP_SECONDS + 1, limits.unresponsive, using_threads(threads) | self._variables
+        )
         process: Process[Crew]
         async with Process.launch(self._launcher, job) as process:
             process.child.place(niceness, limits.pinned_cpus)
