@@ -98,10 +98,7 @@ class PolicyGradient:
         power_of_two = 1 << (fits.bit_length() - 1)  # so that scaling seldom changes it
         return self.rollout_length or min(max(power_of_two, 32 if model.memory else 8), 128)
 
-    def _step(self, network: ActorCritic, batch: Batch, loss: Tensor) -> None:
-        network.step(
-            loss,
-            Schedule.value(self.learning_rate, batch.trained_steps),
-            Schedule.value(self.critic_learning_rate, batch.trained_steps),
-            self.max_grad_norm,
-        )
+    def _rates(self, batch: Batch) -> tuple[float | None, float | None]:
+        rates = self.learning_rate, self.critic_learning_rate
+        actor, critic = (Schedule.value(rate, batch.trained_steps) for rate in rates)
+        return actor, critic

@@ -80,10 +80,16 @@ class DQN(OffPolicy):
         network.policy.epsilon_spread.fill_(self.epsilon_spread)
 
     def update(self, network: QNetwork, batch: ReplayBatch) -> dict[str, Tensor]:
-        import torch
-
         if batch.updates % self.target_interval == 0:
             network.update_target(1)
+        rate = self.learning_rate or (LARGE_NETWORK_RATE if network.policy.is_large else USUAL_RATE)
+        return network.graphs.run(
+            self._descend, network, batch, Schedule.value(rate, batch.trained_steps)
+        )
+
+    def _descend(self, network: QNetwork, batch: ReplayBatch, rate: float) -> dict[str, Tensor]:
+        import torch
+
         with torch.no_grad():
             next_values = network.target.values(batch.next_observation)  # [actions, rows]
             judged = network.preferences(batch.next_observation) if self.double else next_values
@@ -94,8 +100,5 @@ class DQN(OffPolicy):
 
         values = network.values(batch.observation).gather(0, batch.action[None])
         loss = batch.squared_error(values, targets)
-        rate = self.learning_rate or (LARGE_NETWORK_RATE if network.policy.is_large else USUAL_RATE)
-        network.optimizer.step(
-            loss, [Schedule.value(rate, batch.trained_steps)], self.max_grad_norm
-        )
-        return {"value_loss": loss, "value": targets, "epsilon": network.policy.epsilon}
+        network.optimizer.step(loss, [rate], self.max_grad_norm)
+        return {"value_loss": loss.detach(), "value": targets, "epsilon": network.policy.epsilon}

@@ -46,7 +46,7 @@ class IMPALA(PolicyGradient):
         value_loss = mse_loss(value, network.critic.normalize(returns))
         bonus = Schedule.value(self.entropy_coefficient, batch.trained_steps)
         loss = policy_loss + self.value_coefficient * value_loss - bonus * entropy
-        self._step(network, batch, loss)
+        network.step(loss, *self._rates(batch), self.max_grad_norm)
         network.critic.adapt(returns)  # after the step, which needs the weights as they were scored
         return {
             "policy_loss": policy_loss.detach(),

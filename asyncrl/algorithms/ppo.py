@@ -57,8 +57,6 @@ class PPO(PolicyGradient):
         return Plan(rollout_length, self.batch_size or derived)
 
     def update(self, network: ActorCritic, batch: Batch) -> dict[str, Tensor]:
-        from torch.nn.functional import mse_loss
-
         clip_range = Schedule.value(self.clip_range, batch.trained_steps)
         bonus = Schedule.value(self.entropy_coefficient, batch.trained_steps)
 
@@ -75,28 +73,45 @@ class PPO(PolicyGradient):
         advantages *= staleness.clamp(max=MAX_IMPORTANCE_WEIGHT)
 
         minibatch_size = self.minibatch_size or min(max(batch.joined // 4, 128), 512)
+        aims, weights = (anchor.log_prob, advantages, targets), (clip_range, bonus or None)
+        constants = network, batch, aims, weights, self._rates(batch)
         for _ in range(self.epochs):
             for rows in network.minibatches(batch, minibatch_size):
-                log_prob, entropy, value = network.score(batch, rows, entropy=bonus > 0)
-                ratio = (log_prob.detach() - anchor.log_prob.take(rows)).exp_()
-                if batch.sampled is not None:  # an override may lie so far out that it overflows
-                    ratio = ratio.where(batch.sampled.take(rows), 1)
-                clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
-                advantage = advantages.take(rows)
-                gain, limit = ratio * advantage, clipped * advantage
-                # The objective is min(gain, limit), and this is its slope in log_prob. Autograd
-                # would take as long to find that as to go back through a small network.
-                slope = gain.masked_fill(gain > limit, 0)
-                value_loss = mse_loss(value, targets.take(rows))
-                policy_loss = log_prob.dot(slope / -len(rows))
-                loss = policy_loss.add(value_loss, alpha=self.value_coefficient)
-                self._step(network, batch, loss - bonus * entropy if bonus else loss)
+                last = network.graphs.run(self._descend, *constants, rows)
 
+        ratio, clipped, gain, limit, value_loss = last
         return {
             "policy_loss": -gain.minimum(limit).mean(),
-            "value_loss": value_loss.detach(),
+            "value_loss": value_loss,
             "entropy": anchor.entropy,
             "approx_kl": (ratio - 1 - ratio.log()).mean(),
             "clip_fraction": (ratio != clipped).float().mean(),
             "staleness": staleness.log().abs().mean(),
         }
+
+    def _descend(
+        self,
+        network: ActorCritic,
+        batch: Batch,
+        aims: tuple[Tensor, Tensor, Tensor],
+        weights: tuple[float, float | None],
+        rates: tuple[float | None, float | None],
+        rows: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """One minibatch's step."""
+        from torch.nn.functional import mse_loss
+
+        (anchor, advantage, target), (clip_range, bonus) = (aim.take(rows) for aim in aims), weights
+        log_prob, entropy, value = network.score(batch, rows, entropy=bonus is not None)
+        ratio = (log_prob.detach() - anchor).exp_()
+        if batch.sampled is not None:  # an override may lie so far out that it overflows
+            ratio = ratio.where(batch.sampled.take(rows), 1)
+        clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
+        gain, limit = ratio * advantage, clipped * advantage
+        # The objective is min(gain, limit), and this is its slope in log_prob. Autograd would take
+        # as long to find that as to go back through a small network.
+        slope = gain.masked_fill(gain > limit, 0)
+        value_loss = mse_loss(value, target)
+        loss = log_prob.dot(slope / -len(rows)).add(value_loss, alpha=self.value_coefficient)
+        network.step(loss if bonus is None else loss - bonus * entropy, *rates, self.max_grad_norm)
+        return ratio, clipped, gain, limit, value_loss.detach()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +58,13 @@ class SAC(OffPolicy):
         return SoftActorCritic(spaces, model, device, self.initial_temperature)
 
     def update(self, network: SoftActorCritic, batch: ReplayBatch) -> dict[str, Tensor]:
+        each = (self.learning_rate, self.critic_learning_rate, self.critic_learning_rate)
+        rates = [Schedule.value(rate, batch.trained_steps) for rate in each]
+        return network.graphs.run(self._descend, network, batch, rates)
+
+    def _descend(
+        self, network: SoftActorCritic, batch: ReplayBatch, rates: Sequence[float]
+    ) -> dict[str, Tensor]:
         """The actor and the critics each learn from the other as it was, so both can at once."""
         import torch
 
@@ -79,10 +86,9 @@ class SAC(OffPolicy):
         loss = batch.squared_error(values, targets)
         network.optimizer.differentiate(loss, network.CRITICS)
         network.update_target(self.tau)
-        metrics = {"value_loss": loss, "temperature": temperature, **actor_metrics()}
+        metrics = {"value_loss": loss.detach(), "temperature": temperature, **actor_metrics()}
 
-        rates = (self.learning_rate, self.critic_learning_rate, self.critic_learning_rate)
-        network.optimizer.descend([Schedule.value(rate, batch.trained_steps) for rate in rates])
+        network.optimizer.descend(rates)
         return metrics
 
     def _judge_actor(self, network: SoftActorCritic, features: Tensor) -> dict[str, Tensor]:
@@ -96,4 +102,4 @@ class SAC(OffPolicy):
         wanted = -action.shape[1] if self.target_entropy is None else self.target_entropy
         surplus = network.log_temperature * (entropy - wanted)
         network.optimizer.differentiate(surplus, network.TEMPERATURE)
-        return {"policy_loss": loss, "value": values, "entropy": entropy}
+        return {"policy_loss": loss.detach(), "value": values.detach(), "entropy": entropy}

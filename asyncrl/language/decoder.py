@@ -49,7 +49,8 @@ class Decoder:
         prompts = _numbered(draft.prompt for draft in drafts)
         width, first = max(map(len, prompts)), 0
         tokens = self._tensor([(-1,) * (width - len(prompt)) + prompt for prompt in prompts])
-        cache, mask = DynamicCache(), tokens >= 0
+        cache: Any = DynamicCache()
+        mask = tokens >= 0
         logits = self._forward(tokens.clamp(min=0), mask, cache)
         if self._rows:
             for old, new in zip(self._cache.layers, cache.layers, strict=True):

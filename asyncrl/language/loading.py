@@ -15,6 +15,7 @@ from transformers.utils import logging
 from asyncrl.arrays import Array
 from asyncrl.errors import CheckpointError, SettingsError, require_extra
 from asyncrl.files import PathLike
+from asyncrl.models.transfers import has_mixed_precision
 
 BASE = "base-"  # begins the name of an empty tensor that ties adapters to their model
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
@@ -53,10 +54,6 @@ def require_supported(model: Any) -> None:
             f"a {type(plain).__name__} is not supported; use a decoder of attention layers with "
             "learned or rotary positions, such as GPT-2, Llama, Qwen or Gemma"
         )
-
-
-def has_mixed_precision(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def context_of(model: Any, most: int) -> int:

@@ -11,7 +11,6 @@ from asyncrl.arrays import Array
 from asyncrl.errors import SettingsError
 from asyncrl.language.loading import (
     context_of,
-    has_mixed_precision,
     learned_tensors,
     load_model,
     with_adapters,
@@ -20,6 +19,7 @@ from asyncrl.language.packing import as_tree, in_parts
 from asyncrl.models.checkpoint import ACTING
 from asyncrl.models.config import LanguageModel
 from asyncrl.models.optimizer import Adam
+from asyncrl.models.transfers import has_mixed_precision, upload
 
 CPU_NODES, GPU_NODES = 1024, 4096  # tokens in one pass, unless a single sequence has more
 
@@ -121,7 +121,7 @@ class LanguageNetwork(nn.Module):
         return each[self._tensor(places), self._tensor(tokens[wanted].astype(np.int64))]
 
     def _tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return upload(array, self._device)
 
 
 def _checked_rows(data: Mapping[str, Any]) -> tuple[Array, Array]:

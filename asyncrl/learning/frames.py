@@ -72,33 +72,34 @@ class Frames:
     """One part of the observations before and after each step of a ring."""
 
     def __init__(self, part: Part, capacity: int, most_bytes: int) -> None:
-        self._part = part
+        self.part = part
         most = min(2 * part.depth * capacity, most_bytes // part.frame_bytes)
         # Pages take memory only once they are written, and freed frames are used again first.
-        self._pool: Array = np.empty((most, part.outer, part.inner), np.uint8)
+        self.pool: Array = np.empty((most, part.outer, part.inner), np.uint8)
         number = np.int32 if most < 1 << 31 else np.int64
         self._freed: Array = np.empty(most, number)
-        self._free = self._touched = 0  # how many are in `_freed`; and were ever used
+        self._free = self.touched = 0  # how many are in `_freed`; and were ever used
         self._before: Array = np.empty((capacity, part.depth), number)
         self._after: Array = np.empty((capacity, part.depth), number)
         self._steps = self._new_frames = 0
+        self.written: list[Array] | None = None  # the numbers, if a mirror follows them
 
     @property
     def bytes(self) -> int:
         """Of the frames that it has room for now."""
-        return self._touched * self._part.frame_bytes
+        return self.touched * self.part.frame_bytes
 
     @property
     def bytes_per_step(self) -> float:
         """As the steps so far suggest; before there are any, the least possible."""
-        return self._part.bytes_per_step(self._new_frames / self._steps if self._steps else 1)
+        return self.part.bytes_per_step(self._new_frames / self._steps if self._steps else 1)
 
     def add(
         self, places: Array, previous: Array, observed: Array, reached: Array, terminated: Array
     ) -> None:
         """Store steps. `previous` is the place of the step that each one follows, or -1."""
-        depth, before, after = self._part.depth, self._before, self._after
-        observed, reached = self._part.of(observed), self._part.of(reached)
+        depth, before, after = self.part.depth, self._before, self._after
+        observed, reached = self.part.of(observed), self.part.of(reached)
         shifts = np.full(len(places), depth)  # how many frames each step brings
         for shift in (COLOURS, 1):
             if shift < depth and depth % shift == 0:
@@ -126,20 +127,25 @@ class Frames:
         self._freed[self._free : self._free + len(freed)] = freed
         self._free += len(freed)
 
+    def numbers(self, places: Array, after: bool) -> Array:
+        """In the pool, as [places, depth]."""
+        numbers: Array = (self._after if after else self._before)[places]
+        return numbers
+
     def read(self, places: Array, rows: Array, after: bool) -> None:
         """Fill this part of `rows` with what came before the steps, or after them."""
-        stacks, numbers = self._part.of(rows), (self._after if after else self._before)[places]
-        for frame in range(self._part.depth):
-            stacks[:, :, frame] = self._pool.take(numbers[:, frame], 0)
+        stacks, numbers = self.part.of(rows), self.numbers(places, after)
+        for frame in range(self.part.depth):
+            stacks[:, :, frame] = self.pool.take(numbers[:, frame], 0)
 
     def saved(self, name: str, places: Array) -> Iterator[tuple[str, Array]]:
         """These steps as named arrays, none of them large."""
         numbers = np.stack([self._before[places], self._after[places]])
         used, renumbered = np.unique(numbers, return_inverse=True)
         yield f"{name}.numbers", renumbered.reshape(numbers.shape).astype(numbers.dtype)
-        size = max(BLOCK_BYTES // self._part.frame_bytes, 1)
+        size = max(BLOCK_BYTES // self.part.frame_bytes, 1)
         for block, start in enumerate(range(0, len(used), size)):
-            yield f"{name}.frames.{block}", self._pool[used[start : start + size]]
+            yield f"{name}.frames.{block}", self.pool[used[start : start + size]]
 
     def load(self, name: str, arrays: Mapping[str, Array], steps: int) -> Iterator[None]:
         """Take the last `steps` of what `saved` gave into the first places, a block at a time."""
@@ -147,18 +153,20 @@ class Frames:
         used, renumbered = np.unique(numbers, return_inverse=True)
         self._before[:steps], self._after[:steps] = renumbered.reshape(numbers.shape)
         block = start = 0
-        while self._touched < len(used):
+        while self.touched < len(used):
             frames = arrays[f"{name}.frames.{block}"]
-            wanted = used[self._touched : used.searchsorted(start + len(frames))]
+            wanted = used[self.touched : used.searchsorted(start + len(frames))]
             self._store(frames[wanted - start])
             block, start = block + 1, start + len(frames)
             yield
 
     def _store(self, frames: Array) -> Array:
         reused = min(len(frames), self._free)
-        fresh = np.arange(self._touched, self._touched + len(frames) - reused)
+        fresh = np.arange(self.touched, self.touched + len(frames) - reused)
         numbers = np.concatenate([self._freed[self._free - reused : self._free], fresh])
-        self._pool[numbers] = frames
+        self.pool[numbers] = frames
+        if self.written is not None:
+            self.written.append(numbers)
         self._free -= reused
-        self._touched += len(fresh)
+        self.touched += len(fresh)
         return numbers

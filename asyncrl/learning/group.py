@@ -58,7 +58,6 @@ class Group:
         """Go over to NCCL for tensors on GPUs, which it allows if no two learners share one."""
         own = None
         if device.type == "cuda":
-            torch.cuda.set_device(device)
             own = str(torch.cuda.get_device_properties(device).uuid)
         if len(set(self.share(own)) - {None}) == self.size:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", _interface(self.host))

@@ -1,6 +1,7 @@
 """The replay buffer: a ring of the newest steps, each linked to the next of its episode."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,10 @@ SHARE_OF_MEMORY = 0.9
 STEP_BYTES = 4 + 1 + 4  # of a reward, a termination and a link
 PRIORITY_BYTES = 9  # with its share of the tree
 COLUMNS = ("action", "reward", "terminated")
+
+Reader = Callable[
+    [Array, bool], Any
+]  # the observations at some places, before or after their steps
 
 
 class Replay:
@@ -39,7 +44,7 @@ class Replay:
         self._step_bytes = 8 * actions.indices + 4 * actions.reals + STEP_BYTES
         self._step_bytes += 0 if priority_exponent is None else PRIORITY_BYTES
         self._require_room(sum(part.bytes_per_step(1) for part in parts))
-        self._frames = [Frames(part, self.capacity, free_bytes) for part in parts]
+        self.frames = [Frames(part, self.capacity, free_bytes) for part in parts]
         self._columns: dict[str, Array] = {}
         self._next = np.empty(self.capacity, np.int32)  # the place of the step after, or -1
         # For each stream in mid-episode: the index that it goes on at, and its last step's serial.
@@ -66,21 +71,21 @@ class Replay:
         strata = (np.arange(size) + self._rng.random((batches, size))) / size
         return self.priorities.find(strata.ravel()).reshape(batches, size)
 
-    def windows(self, places: Array, steps: int) -> Windows:
+    def windows(self, places: Array, steps: int, read: Reader | None = None) -> Windows:
         """Up to `steps` steps from each place: fewer where its episode ends, or has no more yet."""
         run, length = [places], np.ones(len(places), np.int64)
         for _ in range(steps - 1):
             following = self._next[run[-1]]
             run.append(np.where(following < 0, run[-1], following))
             length += following >= 0
-        table = np.stack(run, 1)
+        table, read = np.stack(run, 1), read or self.observations
         return Windows(
-            observation=self._observations(places, after=False),
+            observation=read(places, False),
             action=self._columns["action"].take(table, 0),
             reward=self._columns["reward"][table] * (np.arange(steps) < length[:, None]),
             length=length,
             terminated=self._columns["terminated"][run[-1]],
-            next_observation=self._observations(run[-1], after=True),
+            next_observation=read(run[-1], True),
         )
 
     def saved(self) -> Iterator[tuple[str, Array]]:
@@ -93,7 +98,7 @@ class Replay:
         if self.priorities is not None:
             yield "priority", self.priorities.of_places[places]
             yield "highest_priority", np.array(self.priorities.highest)
-        for index, frames in enumerate(self._frames):
+        for index, frames in enumerate(self.frames):
             yield from frames.saved(f"part.{index}", places)
 
     def load(self, arrays: Mapping[str, Array]) -> None:
@@ -107,7 +112,7 @@ class Replay:
         if self.priorities is not None and "priority" in arrays:
             self.priorities.highest = float(arrays["highest_priority"])
             self.priorities.set(places, arrays["priority"][-steps:])
-        for index, frames in enumerate(self._frames):
+        for index, frames in enumerate(self.frames):
             for _ in frames.load(f"part.{index}", arrays, steps):
                 self._require_room(self._observation_bytes())
         self.added = steps
@@ -116,7 +121,7 @@ class Replay:
         serials = np.arange(self.added, self.added + len(segments))
         places = serials % self.capacity
         if len(replaced := places[serials >= self.capacity]):
-            for frames in self._frames:
+            for frames in self.frames:
                 frames.remove(replaced, self._next[replaced] >= 0)
         self.added += len(segments)
 
@@ -130,7 +135,7 @@ class Replay:
             self._tips = {stream: tip for stream, tip in self._tips.items() if tip[1] >= oldest}
 
         reached = segments.reached
-        for frames in self._frames:
+        for frames in self.frames:
             frames.add(places, previous, segments.observation, reached, segments.terminated)
         reward = segments.reward.astype(np.float32)
         self._write(places, {name: vars(segments)[name] for name in COLUMNS} | {"reward": reward})
@@ -159,16 +164,16 @@ class Replay:
         if self.priorities is not None:
             self.priorities.set(places, self.priorities.highest)
 
-    def _observations(self, places: Array, after: bool) -> Array:
+    def observations(self, places: Array, after: bool) -> Array:
         rows = np.empty((len(places), *self._layout.shape), self._layout.dtype)
-        for frames in self._frames:
+        for frames in self.frames:
             frames.read(places, rows, after)
         return rows
 
     def _observation_bytes(self) -> float:
         """Per step of the full buffer, as far as can be told now."""
-        held = sum(frames.bytes for frames in self._frames)
-        return max(sum(frames.bytes_per_step for frames in self._frames), held / self.capacity)
+        held = sum(frames.bytes for frames in self.frames)
+        return max(sum(frames.bytes_per_step for frames in self.frames), held / self.capacity)
 
     def _require_room(self, observation_bytes: float) -> None:
         needed = (self._step_bytes + observation_bytes) * self.capacity

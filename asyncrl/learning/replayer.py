@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from asyncrl.arrays import Array, every
 from asyncrl.envs.actions import MASK
 from asyncrl.learning.config import LearnerConfig
 from asyncrl.learning.memory import free_bytes
+from asyncrl.learning.mirror import Mirror
 from asyncrl.learning.replay import Replay
 from asyncrl.learning.trainee import Metrics, Trainee
 from asyncrl.learning.transitions import n_step_transitions
@@ -23,6 +25,7 @@ from asyncrl.wire.segments import Segments
 # Batches are drawn together, because a small one costs about as much to draw as a large one.
 BYTES_PER_DRAW = 1 << 21
 PRIORITIZED_BATCHES_PER_DRAW = 8  # priorities are renewed only between draws
+DEVICE_SHARE = 3  # frames get one part in this many of a GPU's free memory; growing needs as much
 
 
 class Replayer(Trainee):
@@ -36,6 +39,9 @@ class Replayer(Trainee):
         self.replay = Replay(
             self._layout, algorithm.buffer_size, exponent, free_bytes(), config.seed
         )
+        # On a CPU the buffer is on the device already.
+        room = self.gauge.free_bytes() // DEVICE_SHARE if self.device.type == "cuda" else -1
+        self._mirror = Mirror(self.replay, self._layout, self.device, room)
         self._per_draw = max(BYTES_PER_DRAW // (algorithm.batch_size * self._layout.bytes), 1)
         if algorithm.prioritized:
             self._per_draw = min(self._per_draw, PRIORITIZED_BATCHES_PER_DRAW)
@@ -56,7 +62,8 @@ class Replayer(Trainee):
 
         def learn() -> Metrics:
             metrics: Metrics = self.metrics
-            self._network.policy.inputs.observe(self._fields(segments.observation))
+            self._network.policy.inputs.observe(self._fields(self._tensor(segments.observation)))
+            self._mirror.catch_up()
             for done in range(0, due, self._per_draw):
                 for batch in self._draw(min(due - done, self._per_draw), self.updates + done):
                     metrics = algorithm.update(self._network, batch)
@@ -71,11 +78,15 @@ class Replayer(Trainee):
         copies = {TARGET + name: t for name, t in tensors.items() if TARGET + name in self._live}
         super().load({**copies, **tensors})
 
+    def finish(self) -> None:
+        vars(self).pop("_mirror", None)
+        super().finish()
+
     def _draw(self, batches: int, updates: int) -> Iterator[ReplayBatch]:
         """Batches, whose errors become priorities when all have been learned from."""
         algorithm, priorities = self._algorithm, self.replay.priorities
         places = self.replay.sample(batches, algorithm.batch_size)
-        windows = self.replay.windows(places.ravel(), algorithm.n_step)
+        windows = self.replay.windows(places.ravel(), algorithm.n_step, self._mirror.observations)
         transitions = n_step_transitions(windows, algorithm.gamma)
         fields, next_fields = map(
             self._fields, (transitions.observation, transitions.next_observation)
@@ -112,5 +123,5 @@ class Replayer(Trainee):
         if priorities is not None and every(np.isfinite(errors := columns["error"].cpu().numpy())):
             priorities.set_errors(places.ravel(), errors)
 
-    def _fields(self, rows: Array) -> Tensors:
-        return split(self._layout, self._tensor(rows))
+    def _fields(self, rows: Any) -> Tensors:
+        return split(self._layout, rows)

@@ -18,7 +18,9 @@ from asyncrl.learning.transforming import transformed
 from asyncrl.models.action_values import SoftActorCritic
 from asyncrl.models.batch import Batch
 from asyncrl.models.checkpoint import ACTING
+from asyncrl.models.graphs import Graphs
 from asyncrl.models.optimizer import Adam
+from asyncrl.models.transfers import download, upload
 from asyncrl.wire.segments import Segments
 
 OPTIMIZER = "optimizer."
@@ -39,6 +41,8 @@ class Trainee:
         self._algorithm = config.algorithm
         self._reward_limit = config.reward_limit
         self.device = _find_device(config.device, local_rank)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device.index or 0)
         self._network: Any = config.algorithm.build(config.spaces, config.model, self.device)
         self._layout = config.model.layout(config.spaces)
         parameters = sum(parameter.numel() for parameter in self._network.parameters())
@@ -69,6 +73,8 @@ class Trainee:
         for module in self._network.modules():
             if isinstance(module, Adam):
                 module.free()
+        if isinstance(graphs := getattr(self._network, "graphs", None), Graphs):
+            graphs.clear()
         self.gauge.give_back()
 
     def score_reference(self, data: Mapping[str, Any], micro_batch_size: int | None) -> Array:
@@ -153,13 +159,10 @@ class Trainee:
         self.metrics = metrics
 
     def _snapshot(self) -> dict[str, Array]:
-        return {
-            name: tensor.to("cpu", copy=True).contiguous().numpy()
-            for name, tensor in self._guarded.items()
-        }
+        return download(self._guarded)
 
     def _tensor(self, array: Array) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return upload(array, self.device)
 
     def _to_batch(self, segments: Segments, joined: int) -> Batch:
         tensor, last = self._tensor, segments.length.cumsum() - 1

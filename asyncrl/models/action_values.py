@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.config import Model
+from asyncrl.models.graphs import Graphs
 from asyncrl.models.inputs import Tensors
 from asyncrl.models.mlp import MLP
 from asyncrl.models.network import PolicyNetwork
@@ -56,6 +57,7 @@ class QNetwork(_WithTarget):
             self.state_value = MLP(sizes, model.nonlinearity, 0.01, policy.gives_indices)
         self.target = self.to(device)._copy("policy.inputs")
         self.optimizer = Adam(self.parameters())
+        self.graphs = Graphs(device, policy.is_static)
 
     def preferences(self, inputs: Tensors) -> Tensor:
         """`values`, less a constant for each row."""
@@ -92,16 +94,22 @@ class Twins(nn.Module):
         return x.view(2, -1)
 
     @torch.no_grad()
-    def lower(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def lower(self, x: Tensor, may_wait: bool) -> tuple[Tensor, Tensor]:
         """Each row's lower value, and that value's slope in `x`.
 
         Autograd would take every row back through both twins, and through one of them for nothing.
+        But choosing the rows waits for the device, so unless it `may_wait`, this does that too.
         """
         *body, (last_weight, last_bias) = self._layers
         hidden, slopes = [x.expand(2, -1, -1)], torch.empty_like(x)  # each [2, rows, units]
         for weight, bias in body:
             hidden.append(self._activate(torch.baddbmm(bias.mT, hidden[-1], weight.mT)))
         values, lower = torch.baddbmm(last_bias, last_weight, hidden[-1].mT).view(2, -1).min(0)
+        if not may_wait:
+            both = last_weight.expand(2, len(x), -1)
+            for (weight, _), units in zip(body[::-1], hidden[:0:-1], strict=True):
+                both = self._back(both, units) @ weight
+            return values, both[0].where(lower[:, None] == 0, both[1])
         for twin in range(2):
             (rows,) = torch.where(lower == twin)
             slope = last_weight[twin]
@@ -130,6 +138,7 @@ class SoftActorCritic(_WithTarget):
         others = ("policy.actor.", "log_temperature")
         critics = (p for name, p in self.named_parameters() if not name.startswith(others))
         self.optimizer = Adam(policy.actor.parameters(), critics, [self.log_temperature])
+        self.graphs = Graphs(device, policy.is_static)
         self._helper: ThreadPoolExecutor | None = None
 
     def use_threads(self, threads: int) -> int:
@@ -167,7 +176,9 @@ class SoftActorCritic(_WithTarget):
     def lower_values(self, features: Tensor, actions: Tensor) -> Tensor:
         """The lower twin's, as [rows], with gradients for the actions alone."""
         fixed = actions.detach()
-        values, slopes = self.critics.lower(torch.cat([features, fixed], 1))
+        values, slopes = self.critics.lower(
+            torch.cat([features, fixed], 1), fixed.is_cpu and not self.graphs.capturer
+        )
         return values + (slopes[:, features.shape[1] :] * (actions - fixed)).sum(1)
 
 

@@ -10,6 +10,7 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.models.batch import Batch
 from asyncrl.models.config import Model
 from asyncrl.models.critic import Critic
+from asyncrl.models.graphs import Graphs
 from asyncrl.models.inputs import Tensors, split
 from asyncrl.models.joint import count_parts
 from asyncrl.models.moments import PeakScaler
@@ -32,6 +33,7 @@ class ActorCritic(nn.Module):
         self.critic = Critic(self.policy, model).to(device)
         self.advantage_scaler = PeakScaler().to(device)
         self.optimizer = Adam(self.policy.parameters(), self.critic.parameters())
+        self.graphs = Graphs(device, self.policy.is_static)
         self._layout = self.policy.layout
         self._prepared: tuple[Batch | None, Tensors] = None, {}  # the inputs of the last observed
         # Rows per pass where no gradient is kept: what a CPU's cache or a GPU's memory holds well.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Batch:
     """n steps on the learner's device, in s segments of consecutive steps laid end to end."""
+
+    UNGRAPHED: ClassVar = ("last", "next_observation", "longest", "trained_steps")
 
     observation: Tensor  # [n, ...], with its mask and recurrent state; for the network to read
     action: Tensor  # [n, ...], as sampled
@@ -41,6 +43,8 @@ class Batch:
 @dataclass(frozen=True)
 class ReplayBatch:
     """n transitions from the replay buffer, on the learner's device."""
+
+    UNGRAPHED: ClassVar = ("trained_steps", "updates")
 
     observation: dict[str, Tensor]  # normalised, for the network to read
     action: Tensor  # [n, ...], as sampled

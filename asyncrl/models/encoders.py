@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 
 import torch
@@ -12,6 +13,7 @@ from asyncrl.envs.fields import Items, Leaf, Tree
 from asyncrl.errors import SettingsError
 from asyncrl.models.config import Model, image_axes
 from asyncrl.models.inputs import Inputs, Tensors, is_item
+from asyncrl.models.transfers import Constant, has_mixed_precision
 
 NATURE_SIDE = 36  # the least that the Nature CNN's strides leave anything of
 ITEM_FEATURES = 64
@@ -23,6 +25,9 @@ class Flat(nn.Module):
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         super().__init__()
         self._leaves = leaves
+        self._offsets = {
+            leaf.name: Constant(leaf.offsets) for leaf in leaves if leaf.is_categorical
+        }
         self.size = sum(leaf.width for leaf in leaves)
 
     def forward(self, tensors: Tensors) -> Tensor:
@@ -31,7 +36,7 @@ class Flat(nn.Module):
             x = tensors[leaf.name]
             x = x.reshape(*x.shape[: x.ndim - len(leaf.own_shape)], leaf.size)
             if leaf.is_categorical:
-                columns = x + torch.tensor(leaf.offsets, device=x.device)
+                columns = x + self._offsets[leaf.name].beside(x)
                 x = torch.zeros(*x.shape[:-1], leaf.width, device=x.device).scatter(-1, columns, 1)
             parts.append(x)
         return _joined(parts)
@@ -64,9 +69,16 @@ class Convolutions(nn.Module):
     def forward(self, tensors: Tensors) -> Tensor:
         # Channels last in memory, which convolutions are fastest on.
         x = tensors[self._leaf.name].movedim(self._axes, [1, 2]).contiguous()
-        x = self.convolutions(x.view(-1, *self._sides, self._channels).permute(0, 3, 1, 2))
-        features: Tensor = self.linear(x.permute(0, 2, 3, 1).flatten(1)).relu_()
-        return features
+        is_mixed = self.is_large and has_mixed_precision(x.device)
+        # A cache of cast weights would be out of date in a graph's second replay.
+        with (
+            torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
+            if is_mixed
+            else nullcontext()
+        ):
+            x = self.convolutions(x.view(-1, *self._sides, self._channels).permute(0, 3, 1, 2))
+            features: Tensor = self.linear(x.permute(0, 2, 3, 1).flatten(1)).relu_()
+        return features.float()
 
 
 class Pooling(nn.Module):

@@ -12,6 +12,7 @@ from asyncrl.envs.layout import OBSERVATION, Layout
 from asyncrl.models.config import CLIP, Model, image_axes
 from asyncrl.models.joint import evenly_spaced
 from asyncrl.models.moments import Moments
+from asyncrl.models.transfers import Constant
 
 Tensors = dict[str, Tensor]
 
@@ -39,6 +40,8 @@ class Inputs(nn.Module):
         self._images = {leaf.name for leaf in tree.arrays if model.sees_image(leaf)}
         self.is_cheap_to_keep = not self._images
         self._counts = {items.name for items in tree.sequences}
+        choices = (leaf for leaf in tree.leaves if leaf.is_categorical and leaf.blank.any())
+        self._firsts = {leaf.name: Constant(leaf.blank.astype(np.int64)) for leaf in choices}
         self._moments: dict[str, Moments] = {}
         self.moments = nn.ModuleDict()
         for index, leaf in enumerate(tree.leaves):
@@ -51,13 +54,13 @@ class Inputs(nn.Module):
         for leaf in self._leaves:
             if leaf.name not in self._moments:
                 continue
-            moments, x = self._moments[leaf.name], fields[leaf.name]
+            moments, x, counted = self._moments[leaf.name], fields[leaf.name], None
             if leaf.name in self._images:
                 axes = [axis + 1 for axis in image_axes(leaf.shape)]
                 x = x[evenly_spaced(len(x), IMAGES_OBSERVED)].double().movedim(axes, [1, 2])
             elif leaf.name in self._lengths:
-                x = x.double()[is_item(fields[self._lengths[leaf.name]], leaf.shape[0])]
-            moments.update(x.reshape(-1, len(moments.mean)))
+                counted = is_item(fields[self._lengths[leaf.name]], leaf.shape[0]).ravel()
+            moments.update(x.reshape(-1, len(moments.mean)), counted)
 
     def forward(self, fields: Tensors) -> Tensors:
         return {leaf.name: self._prepare(leaf, fields[leaf.name]) for leaf in self._leaves}
@@ -66,8 +69,8 @@ class Inputs(nn.Module):
         if leaf.name in self._counts:
             return x
         if leaf.is_categorical:
-            first = leaf.blank.astype(np.int64)
-            return x.long() - torch.tensor(first, device=x.device) if first.any() else x.long()
+            first = self._firsts.get(leaf.name)
+            return x.long() if first is None else x.long() - first.beside(x)
         if (moments := self._moments.get(leaf.name)) is None:
             return x.float()
         if leaf.name not in self._images:

@@ -32,17 +32,21 @@ def total(tensor: Tensor) -> Tensor:
     return tensor if (joint := JOINT.get()) is None else joint.sum(tensor)
 
 
-def moments_of(rows: Tensor) -> tuple[int, Tensor, Tensor]:
-    """The count, mean and variance of all learners' rows. Of none, they are 0."""
-    count = len(rows)
-    mean = rows.sum(0) / max(count, 1)
-    variance = (rows - mean).square_().sum(0) / max(count, 1)
+def moments_of(rows: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and variance of all learners' counted rows. Of none, they are 0."""
+    if counted is None:
+        count, mean = rows.new_full((), len(rows)), rows.sum(0) / max(len(rows), 1)
+        variance = (rows - mean).square_().sum(0) / max(len(rows), 1)
+    else:  # selecting them would wait for a GPU
+        count, counted = counted.sum().to(rows.dtype), counted.view(-1, *[1] * (rows.ndim - 1))
+        mean = rows.where(counted, 0).sum(0) / count.clamp(min=1)
+        variance = (rows - mean).where(counted, 0).square_().sum(0) / count.clamp(min=1)
     if (joint := JOINT.get()) is None:
         return count, mean, variance
-    each = _from_each(joint, torch.stack([torch.full_like(mean, count), mean, variance]))
+    each = _from_each(joint, torch.stack([count.expand_as(mean), mean, variance]))
     counts, means, variances = each.unbind(1)
-    count = int(counts.sum(0).max())
-    shares = counts / max(count, 1)
+    count = counts.sum(0).max()
+    shares = counts / count.clamp(min=1)
     mean = (shares * means).sum(0)
     return count, mean, (shares * (variances + (means - mean).square())).sum(0)
 

@@ -27,19 +27,17 @@ class Moments(nn.Module):
         self.register_buffer("variance", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("scale", torch.ones(size, dtype=torch.float64))
 
-    def update(self, rows: Tensor) -> None:
+    def update(self, rows: Tensor, counted: Tensor | None = None) -> None:
         deviations = rows.double() - self.mean
         if self._decay == 1:  # and one wild value would be remembered for good
             is_known = (self.variance > 0) & (self.count >= LEAST_COUNT)
             limit = torch.where(is_known, WILDEST / self.scale, math.inf)
             deviations.clamp_(-limit, limit)
-        count, shift, spread = moments_of(deviations)
-        if not count:
-            return
-        share = count / self.count.mul_(self._decay).add_(count)
+        count, shift, spread = moments_of(deviations, counted)
+        share = count / self.count.mul_(self._decay).add_(count).clamp(min=1)
         self.mean += share * shift
         self.variance += share * (spread - self.variance + (1 - share) * shift**2)
-        torch.rsqrt(self.variance + 1e-12, out=self.scale)
+        torch.where(self.count > 0, (self.variance + 1e-12).rsqrt(), self.scale, out=self.scale)
 
     def forward(self, rows: Tensor) -> Tensor:
         return ((rows - self.mean) * self.scale).float()
@@ -61,13 +59,8 @@ class PeakScaler(nn.Module):
 
     def forward(self, values: Tensor, counted: Tensor | None = None) -> Tensor:
         """Values that aren't `counted` have no say, and come out as 0."""
-        count, mean, variance = moments_of(
-            (values if counted is None else values[counted]).double()
-        )
-        if count < 2:
-            return torch.zeros_like(values, dtype=torch.float32)
-        torch.maximum(
-            self.peak * self._decay, (variance * (count / (count - 1))).sqrt(), out=self.peak
-        )
+        count, mean, variance = moments_of(values.double(), counted)
+        spread = (variance * count / (count - 1).clamp(min=1)).sqrt()
+        torch.maximum(self.peak * self._decay, spread, out=self.peak)
         scaled = ((values - mean) / (self.peak + 1e-12)).float()
         return scaled if counted is None else scaled.where(counted, 0)

@@ -14,10 +14,12 @@ from asyncrl.envs.layout import STATE
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.config import Model
 from asyncrl.models.encoders import encoder_for
+from asyncrl.models.graphs import Graphs
 from asyncrl.models.inputs import Inputs, Tensors
 from asyncrl.models.memory import Memory
 from asyncrl.models.mlp import MLP
 from asyncrl.models.samplers import FORBIDDEN, LOG_SQRT_2PI, LOG_STD_RANGE
+from asyncrl.models.transfers import download, upload
 
 INITIAL_LOG_STD = -0.5
 LARGE_NETWORK = 500_000  # parameters
@@ -61,6 +63,8 @@ class PolicyNetwork(nn.Module):
         if model.head == "values":
             self.register_buffer("epsilon", torch.ones(()))
             self.register_buffer("epsilon_spread", torch.zeros(()))
+        # Whether its kernels depend on nothing but the number of rows.
+        self.is_static = not (model.is_custom or model.memory)
         self.is_large = sum(map(torch.numel, self.parameters())) > LARGE_NETWORK
 
     @classmethod
@@ -77,12 +81,21 @@ class PolicyNetwork(nn.Module):
             else:
                 tensor.copy_(torch.tensor(weights[name]))
 
-    def evaluate(self, fields: Fields, device: str = "cpu") -> tuple[Array, Array | None]:
+    def evaluate(self, fields: Fields) -> tuple[Array, Array | None]:
         """`forward`, on arrays."""
-        tensors = {name: torch.from_numpy(array).to(device) for name, array in fields.items()}
         with torch.no_grad():
-            parameters, state = self.forward(tensors)
-        return parameters.cpu().numpy(), None if state is None else state.cpu().numpy()
+            parameters, state = self.forward({k: torch.from_numpy(v) for k, v in fields.items()})
+        return parameters.numpy(), None if state is None else state.numpy()
+
+    def evaluate_padded(self, fields: Fields, graphs: Graphs) -> tuple[Array, Array | None]:
+        """`evaluate`, on a GPU. Rows are padded to a power of two, so that few graphs serve."""
+        rows = len(next(iter(fields.values())))
+        padded = np.arange(1 << (rows - 1).bit_length()) % rows
+        tensors = {name: upload(array[padded], graphs.device) for name, array in fields.items()}
+        with torch.no_grad():
+            parameters, state = graphs.run(self.forward, tensors)
+        arrays = download({"parameters": parameters} | ({} if state is None else {STATE: state}))
+        return arrays["parameters"][:rows], None if state is None else arrays[STATE][:rows]
 
     def forward(self, fields: Tensors) -> tuple[Tensor, Tensor | None]:
         """One step of each row: its distribution's parameters, and its next recurrent state."""

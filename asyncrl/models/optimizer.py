@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from asyncrl.models.joint import average, total
 
+Rate = float | Tensor  # a graph's is a tensor
+
 
 class Adam(nn.Module):
     """Makes the parameters views of one vector, so that a step is a handful of kernels.
@@ -40,7 +42,7 @@ class Adam(nn.Module):
         self._groups = list(zip(*vectors, self.steps, strict=True))
 
     def step(
-        self, loss: Tensor, learning_rates: Sequence[float], max_grad_norm: float | None = None
+        self, loss: Tensor, learning_rates: Sequence[Rate], max_grad_norm: float | None = None
     ) -> None:
         """Descend on `loss`, with the norm of the whole gradient clipped."""
         gradient = average(_gradient(loss, self._tensors, self._gradient))
@@ -50,7 +52,7 @@ class Adam(nn.Module):
         self.descend(learning_rates, excess)
 
     def step_on_sum(
-        self, losses: Iterable[Tensor], learning_rates: Sequence[float], max_grad_norm: float
+        self, losses: Iterable[Tensor], learning_rates: Sequence[Rate], max_grad_norm: float
     ) -> Tensor:
         """`step`, with one loss's graph in memory at a time. Returns the gradient's norm.
 
@@ -78,7 +80,7 @@ class Adam(nn.Module):
         """Find one group's gradient, for `descend`. Threads may do so for different groups."""
         _gradient(loss, self._trained[group], self._groups[group][1])
 
-    def descend(self, learning_rates: Sequence[float], excess: Tensor | None = None) -> None:
+    def descend(self, learning_rates: Sequence[Rate], excess: Tensor | None = None) -> None:
         """Follow the gradient, divided by `excess`."""
         self.steps.add_(1)
         for group, learning_rate in zip(self._groups, learning_rates, strict=True):

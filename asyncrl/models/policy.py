@@ -175,13 +175,19 @@ class _TorchEngine:
         self._loaded: Mapping[str, Array] | None = None
 
     def forward(self, policy: Policy, fields: Fields) -> tuple[Array, Array | None]:
+        import torch
+
+        from asyncrl.models.graphs import Graphs
         from asyncrl.models.network import PolicyNetwork
 
         with self._lock:
             if self._network is None:
                 self._network = PolicyNetwork.restored(policy.spaces, policy.model, policy.weights)
-                self._network.to(self._device)
+                self._network.to(device := torch.device(self._device))
+                self._graphs = Graphs(device, not policy.model.is_custom)
             elif self._loaded is not policy.weights:
                 self._network.load(policy.weights)
             self._loaded = policy.weights
-            return self._network.evaluate(fields, self._device)
+            if self._device == "cpu":
+                return self._network.evaluate(fields)
+            return self._network.evaluate_padded(fields, self._graphs)
