@@ -140,6 +140,16 @@ SB3_DQN_SLOW = replace(
     },
 )
 CHEETAH = Job(algo="sac", env_id="HalfCheetah-v5", steps=100_000)
+# The settings of LeanRL's scripts, which are CleanRL's.
+CHEETAH_PPO = Job(
+    env_id="HalfCheetah-v5",
+    envs=1,
+    rollout_length=2048,
+    batch_size=2048,
+    minibatch_size=64,
+    epochs=10,
+)
+CHEETAH_SAC = Job(algo="sac", env_id="HalfCheetah-v5", envs=1)
 
 WORKLOADS = (
     Workload(
@@ -265,6 +275,20 @@ WORKLOADS = (
         TrainingThroughput(seconds=25),
         {ASYNCRL: PONG_8, SB3: replace(PONG_8, threads=2, options={"learning_rate": 2.5e-4})},
         "2x SB3",
+    ),
+    *(
+        Workload(
+            "W9",
+            detail,
+            measure(seconds=20),
+            {ASYNCRL: job, SB3: job},
+            f"on an H100, 2x SB3 and 2x LeanRL's {published:,}",
+        )
+        for detail, job, measure, published in (
+            ("Pong, PPO", replace(PONG_8, processes=8), TrainingThroughput, 6809),
+            ("HalfCheetah, PPO", CHEETAH_PPO, TrainingThroughput, 1774),
+            ("HalfCheetah, SAC", CHEETAH_SAC, Updates, 725),
+        )
     ),
     *(
         Workload(

@@ -20,6 +20,14 @@ def test_a_pages_examples_run_in_order(page, tmp_path):
         assert run_script(tmp_path, example).strip()
 
 
+def test_an_excerpt_is_from_code_that_the_tests_run():
+    files = [*(ROOT / "docs/examples").glob("*.py"), *(ROOT / "tests").rglob("*.py")]
+    run = {line.strip() for file in files for line in file.read_text().splitlines()}
+    manual = "".join(page.read_text() for page in PAGES)
+    for excerpt in re.findall(r"^```py\n(.*?)^```", manual, re.DOTALL | re.MULTILINE):
+        assert {line.strip() for line in excerpt.splitlines() if not line.startswith("#")} <= run
+
+
 def test_every_public_name_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in asyncrl.__all__ if not re.search(rf"\b{name}\b", manual)] == []

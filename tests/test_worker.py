@@ -77,7 +77,8 @@ BROADCAST = """
 
     def receive():
         with asyncrl.WeightReceiver("127.0.0.1", 29400, rank=2, world_size=3) as receiver:
-            return receiver.receive(), receiver.receive()
+            weights, version = receiver.receive()
+            return (weights, version), receiver.receive()
 
     async def main():
         algorithm = asyncrl.PPO(batch_size=64, epochs=1)
@@ -89,9 +90,10 @@ BROADCAST = """
             with pytest.raises(asyncrl.UnavailableError, match="not all 3 ranks came"):
                 await learner.init_collective("127.0.0.1", 29401, 3, train_world_size=2, timeout=1)
             receiving = asyncio.create_task(asyncio.to_thread(receive))
-            await learner.init_collective("127.0.0.1", 29400, 3, train_world_size=2)
-            for version in range(2):
-                assert await learner.broadcast_weights() == version
+            await learner.init_collective("127.0.0.1", 29400, world_size=3, train_world_size=2)
+            for expected in range(2):
+                version = await learner.broadcast_weights()
+                assert version == expected
                 sent.append(tuple(await trainer.policy.state()))
                 await trainer.run(steps=64)
             np.testing.assert_equal([tuple(state) for state in await receiving], sent)

@@ -24,6 +24,7 @@ from asyncrl.models.transfers import download, upload
 from asyncrl.wire.segments import Segments
 
 OPTIMIZER = "optimizer."
+MOST_STATE_BYTES = 4_200_000_000  # which one msgpack message holds
 SIZES = ("micro_batch_size", "minibatch_size", "batch_size")  # the first sets the memory of a pass
 PARAMETERS_PER_THREAD = 100_000  # with fewer, a second thread costs more than it saves
 
@@ -51,6 +52,11 @@ class Trainee:
             threads = self._network.use_threads(threads)
         torch.set_num_threads(threads)
         self._live = self._network.state_dict()  # these alias the network's own tensors
+        if (size := sum(tensor.nbytes for tensor in self._live.values())) > MOST_STATE_BYTES:
+            raise SettingsError(
+                f"the model and its optimiser take {size / 1e9:.1f} GB, and a checkpoint can have "
+                f"{MOST_STATE_BYTES / 1e9:g}; choose a smaller model, or LanguageModel(lora_rank=)"
+            )
         self._guarded = dict(self._live)
         if getattr(self._network, "fails_before_stepping", False):
             self._guarded = _without_optimizer(self._live)

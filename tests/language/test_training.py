@@ -9,7 +9,7 @@ import pytest
 import asyncrl
 from asyncrl import GRPO, ChatAgent, LanguageModel, Supervision, TextTask, Trainer
 from tests.language import tiny
-from tests.toys import balances, until
+from tests.toys import ROOT, balances, start_python, until
 
 
 def digits(messages, row):
@@ -94,6 +94,15 @@ async def test_adapters_learn_on_this_loop_while_failed_and_stale_groups_are_dro
         assert await trainer.chat("7", max_new_tokens=6) == reply
         with pytest.raises(asyncrl.EnvError, match="raised KeyError: 'answer'"):
             await trainer.run()
+
+
+def test_the_example_runs_with_a_tiny_model(tmp_path):
+    base = tiny.saved(tmp_path / "base")
+    with start_python(tmp_path, ROOT / "docs/examples/last_word.py", base, 32) as process:
+        output, errors = process.communicate()
+    assert (process.returncode, errors) == (0, "")
+    assert "32 replies" in output
+    assert "Exact after" in output
 
 
 @pytest.mark.parametrize(
