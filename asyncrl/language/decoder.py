@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import DynamicCache
+from transformers.cache_utils import Cache, DynamicLayer
 
 T = TypeVar("T")
+
+SPARE_COLUMNS, FEW_ROWS = 32, 128
 
 
 @dataclass(eq=False)
@@ -23,6 +25,36 @@ class Draft:
         default_factory=list
     )  # under the distribution that was drawn from
     is_wanted: bool = True
+
+
+class _RoomyLayer(DynamicLayer):
+    """It leaves room for the next tokens, where the plain one copies all that it has for each."""
+
+    _rooms: Sequence[Tensor] = ()
+    _filled: Tensor | None = None  # its keys, unless the decoder has put others in their place
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        if self.keys is None or self.values is None:
+            return super().update(key_states, value_states)
+        width = self.keys.shape[2]
+        if self.keys is not self._filled or width == self._rooms[0].shape[2]:
+            self._rooms = [F.pad(x, (0, 0, 0, SPARE_COLUMNS)) for x in (self.keys, self.values)]
+        for room, new in zip(self._rooms, (key_states, value_states), strict=True):
+            room[:, :, width : width + 1] = new
+        self.keys, self.values = (room[:, :, : width + 1] for room in self._rooms)
+        self._filled = self.keys
+        return self.keys, self.values
+
+
+class FewRowsLinear(nn.Linear):
+    """With the weight on the left, a CPU's threads share a product of few rows much better."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.reshape(-1, self.in_features)
+        if not 1 < len(rows) <= FEW_ROWS:
+            return super().forward(input)
+        output = (self.weight @ rows.t()).t().contiguous().view(*input.shape[:-1], -1)
+        return output if self.bias is None else output.add_(self.bias)
 
 
 class Decoder:
@@ -49,7 +81,7 @@ class Decoder:
         prompts = _numbered(draft.prompt for draft in drafts)
         width, first = max(map(len, prompts)), 0
         tokens = self._tensor([(-1,) * (width - len(prompt)) + prompt for prompt in prompts])
-        cache: Any = DynamicCache()
+        cache: Any = Cache(layer_class_to_replicate=_RoomyLayer)
         mask = tokens >= 0
         logits = self._forward(tokens.clamp(min=0), mask, cache)
         if self._rows:

@@ -21,7 +21,8 @@ from asyncrl.models.config import LanguageModel
 from asyncrl.models.optimizer import Adam
 from asyncrl.models.transfers import has_mixed_precision, upload
 
-CPU_NODES, GPU_NODES = 1024, 4096  # tokens in one pass, unless a single sequence has more
+# Tokens in one pass, besides its first sequence's. Attention's work grows with their square.
+CPU_NODES, GPU_NODES = 480, 4096
 
 
 class LanguageNetwork(nn.Module):

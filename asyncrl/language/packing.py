@@ -31,15 +31,15 @@ def as_tree(sequences: Sequence[Array]) -> Tree:
 
 
 def in_parts(sequences: Sequence[Array], most: int, most_nodes: int) -> Iterator[list[int]]:
-    """Their indices, with the alike together, in parts that make trees of a bounded size."""
+    """Their indices, with the alike together, in parts that add few nodes to their first."""
     part: list[int] = []
     nodes = 0
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tolist()):
         own = sequences[index]
-        nodes += len(own) - (_shared(sequences[part[-1]], own) if part else 0)
+        nodes += len(own) - _shared(sequences[part[-1]], own) if part else 0
         if part and (len(part) >= most or nodes > most_nodes):
             yield part
-            part, nodes = [], len(own)
+            part, nodes = [], 0
         part.append(index)
     if part:
         yield part

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
+from torch import nn
 
 from asyncrl.envs.text import Messages
+from asyncrl.language.decoder import FewRowsLinear
 from asyncrl.language.dialogue import Dialogue
 from asyncrl.language.loading import context_of, load_model, load_tokenizer, with_adapters
 from asyncrl.language.writer import Request, Writer
@@ -48,6 +50,9 @@ class Speaker:
         model = load_model(language.name, device, is_frozen=True)
         if language.lora_rank:
             model = with_adapters(model, language.lora_rank, are_empty=True)
+        for layer in model.modules() if device.type == "cpu" else ():
+            if type(layer) is nn.Linear and min(layer.weight.shape) > language.lora_rank:
+                layer.__class__ = FewRowsLinear
         return cls(model, load_tokenizer(language.name), language.max_length, seed)
 
     def open(self, messages: Messages, tools: Any = None) -> Transcript:

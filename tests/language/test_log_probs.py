@@ -12,6 +12,7 @@ from asyncrl import GRPO, LanguageModel, PolicyError, PolicyState, SettingsError
 from asyncrl.language import network as networks
 from asyncrl.language.loading import learned_tensors
 from asyncrl.language.network import LanguageNetwork
+from asyncrl.language.speaker import Speaker
 from asyncrl.language.writer import Request, Writer
 from tests.batches import batch_of
 from tests.language import tiny
@@ -73,6 +74,19 @@ async def test_they_agree_whatever_the_padding_and_micro_batch(kind, device, tmp
             np.testing.assert_allclose(scored, sampled[rows][is_own[rows]], atol=tolerance)
         reference = network.reference_log_probs(tokens, is_own, size, 0.7).cpu()
         np.testing.assert_allclose(reference, np.nan_to_num(sampled), atol=tolerance)
+
+
+async def test_an_actors_model_agrees_too_past_its_caches_spare_room(tmp_path):
+    model = tiny.model("qwen")
+    for name, bias in model.named_parameters():
+        bias.data += name.endswith("bias") * torch.randn_like(bias)
+    model.save_pretrained(tiny.saved(tmp_path, "qwen"))
+    writer = Speaker.load(LanguageModel(tmp_path), False, 0).writer
+    writer._decoder._stops, requests = (), [Request((3, n), 80, 1.0) for n in range(4)]
+    await asyncio.gather(*map(writer.write, requests))
+    for own in requests:
+        plain = tiny.plain_log_probs(model, [*own.prompt, *own.tokens])
+        np.testing.assert_allclose(own.log_probs, plain[1:], atol=1e-4)
 
 
 async def test_tokens_are_drawn_as_often_as_their_probabilities_say():

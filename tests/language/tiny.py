@@ -20,6 +20,7 @@ LAYERS |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_emb
 CONFIGS = {
     "llama": transformers.LlamaConfig(tie_word_embeddings=True, **LAYERS, **SIZES),
     "gpt2": transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, n_positions=96, **SIZES),
+    "qwen": transformers.Qwen2Config(**LAYERS, **SIZES),
     "windowed": transformers.MistralConfig(sliding_window=9, **LAYERS, **SIZES),
 }
 
