@@ -104,7 +104,7 @@ class ChatAgent(BaseAgent):
         from asyncrl.language.folders import read_model
 
         device = torch.device("cpu" if disable_cuda or not torch.cuda.is_available() else "cuda")
-        return cls(*read_model(agent_path, tokenizer, base, device))
+        return cls(*read_model(agent_path, tokenizer, base), device)
 
     def _prepare(
         self, messages: str | Messages, max_new_tokens: int, temperature: float

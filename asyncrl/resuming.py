@@ -7,7 +7,7 @@ from asyncrl.files import PathLike
 from asyncrl.models.checkpoint import LATEST, Checkpoint
 from asyncrl.models.config import Model
 from asyncrl.run_folder import RunFolder
-from asyncrl.settings import Wishes
+from asyncrl.wishes import Wishes
 
 Resume = bool | PathLike | Checkpoint
 

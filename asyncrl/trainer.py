@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -17,31 +16,30 @@ from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.autoscaling import autoscale
 from asyncrl.cluster.fleet import Fleet
 from asyncrl.cluster.operator import Operator
-from asyncrl.envs.pool import Pool
-from asyncrl.envs.probe import probe
-from asyncrl.envs.source import EnvLike, EnvSource
+from asyncrl.envs.source import EnvLike
 from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.text import Messages, TextTask, as_messages
 from asyncrl.episodes.handle import Episode, EpisodeHost, LocalEpisode
 from asyncrl.episodes.terms import Terms
-from asyncrl.errors import SettingsError, UsageError, require_extra, require_int, require_number
+from asyncrl.errors import UsageError, require_int, require_number
 from asyncrl.files import PathLike
 from asyncrl.learning.worker import PolicyWorker
 from asyncrl.models.checkpoint import Place, require_own_folder
 from asyncrl.models.config import LanguageModel, Model, as_model
 from asyncrl.monitor import Monitor
+from asyncrl.opening import open_parts, pool_of, source_of
 from asyncrl.options import Limits, Logging, Rank, Ray, Supervision
 from asyncrl.reception import Reception
 from asyncrl.reporting.metrics import Metrics
 from asyncrl.reporting.stats import ActorStats, Stats
-from asyncrl.resuming import Resume, as_follower, on_env, starting_point
+from asyncrl.resuming import Resume
 from asyncrl.run import Run, Runs
-from asyncrl.run_folder import RunFolder
 from asyncrl.serving.async_policy import AsyncPolicy
-from asyncrl.settings import Inference, Settings, Transport, Wishes, require_actors
+from asyncrl.settings import Inference, Settings, Transport
 from asyncrl.tasks import Supervisor, off_loop, race
 from asyncrl.wire.addresses import ANY_LOCAL_PORT, checked
 from asyncrl.wire.keys import ServerKeys
+from asyncrl.wishes import Wishes, require_actors
 
 if TYPE_CHECKING:
     from torch import nn
@@ -109,7 +107,8 @@ class Trainer(EpisodeHost):
         if self._supervisor is not None:
             raise UsageError("a trainer can be entered only once; make a new one")
         self._supervisor = Supervisor()
-        await self._supervisor.open(self._lifetime())
+        parts = open_parts(self._env, self._wishes, self._resume, self.metrics)
+        self._opened, self._reception = await self._supervisor.open(parts)
         self._reception.take_over()
         return self
 
@@ -235,7 +234,7 @@ class Trainer(EpisodeHost):
             snapshot = self._fleet.snapshot()
             other = None
             if env is not None and env is not self._env:
-                other = await _source_of(env, self.settings.model, self._fleet.source), _pool(env)
+                other = await source_of(env, self.settings.model, self._fleet.source), pool_of(env)
             return await self._fleet.evaluate(snapshot, episodes, other, seed, deterministic)
 
         return await self._open_supervisor.run(evaluate)
@@ -308,31 +307,6 @@ class Trainer(EpisodeHost):
         with self._runs.running(run):
             return await self._open_supervisor.run(partial(run.execute, self._monitor), run.cancel)
 
-    @asynccontextmanager
-    async def _lifetime(self) -> AsyncIterator[None]:
-        wishes, pool, resume = self._wishes, _pool(self._env), self._resume
-        if wishes.rank is not None and wishes.rank.rank:
-            wishes, resume = as_follower(wishes, resume)
-        async with AsyncExitStack() as stack:
-            folder = None
-            if wishes.run_dir is not None:
-                folder = stack.enter_context(RunFolder.claimed(wishes.run_dir))
-            start = await off_loop(starting_point, resume, folder, wishes.model)
-            model = start.model if start else wishes.model or Model()
-            source = await _source_of(self._env, model)
-            if start is not None:
-                start.require_for(source.spaces, wishes.model)
-                start = on_env(start, source.id, is_same_run=self._resume is True)
-            cpus = None if wishes.launcher is None else await off_loop(_attach, wishes.launcher)
-            settings = wishes.settle(source, pool, model, start, cpus)
-            fleet = await stack.enter_async_context(
-                Fleet.open(source, pool, settings, self.metrics, start)
-            )
-            monitor = await stack.enter_async_context(Monitor.open(fleet, folder))
-            self._reception = await stack.enter_async_context(Reception.open(monitor, folder))
-            self._opened = monitor
-            yield
-
     @property
     def _fleet(self) -> Fleet:
         return self._monitor.fleet
@@ -354,31 +328,3 @@ class Trainer(EpisodeHost):
         if self._supervisor is None or self._opened is None or self._closed:
             raise UsageError("the trainer is not open; call this inside its `async with` block")
         return self._supervisor
-
-
-def _attach(launcher: Ray) -> int:
-    require_extra("ray", "ray")
-    from asyncrl.cluster.on_ray import attach
-
-    return attach(launcher)
-
-
-async def _source_of(
-    env: EnvLike | Spaces | TextTask, model: Model, trained_on: EnvSource | None = None
-) -> EnvSource:
-    if isinstance(env, TextTask) != (model.language is not None):
-        raise SettingsError(
-            "a TextTask goes with a language model, as in "
-            "Trainer(task, model='distilbert/distilgpt2'), and neither goes with anything else"
-        )
-    if isinstance(env, TextTask):
-        assert model.language is not None
-        return env.source(model.language.max_length)
-    central = model.critic == "central" and trained_on is None
-    if isinstance(env, Spaces):
-        return EnvSource.without_envs(env, central)
-    return await probe(env, central, trained_on.turns if trained_on else None)
-
-
-def _pool(env: object) -> Pool | None:
-    return env if isinstance(env, Pool) else None

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import signal
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 
 from asyncrl import PPO, EnvError, Logging, Pool, ProcessError, Supervision, Trainer
 from asyncrl.cluster import supervised
+from asyncrl.cluster.spawn import LocalChild
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.checkpoint import Checkpoint
 from tests.test_failures import QUICK, changed, explode
@@ -102,6 +104,28 @@ async def test_a_process_that_keeps_dying_is_given_up(leftovers, monkeypatch):
             await trainer.run()
         assert (trainer.stats().restarts, balances(trainer.stats())) == (2, True)
     assert not left()
+
+
+async def test_a_run_can_end_while_a_replacement_waits_for_room(monkeypatch):
+    room = asyncio.Event()
+
+    @asynccontextmanager
+    async def launch_when_there_is_room(site, job, launch=LocalChild.launch):
+        await room.wait()
+        async with launch(site, job) as child:
+            yield child
+
+    monkeypatch.setattr(LocalChild, "launch", launch_when_there_is_room)
+    room.set()
+    async with Trainer(Counter, QUICK, processes=2) as trainer:
+        room.clear()
+        children()[1][1].kill()
+        async with asyncio.timeout(30):
+            assert balances(await trainer.run(steps=100))
+            await trainer.evaluate(1)
+        room.set()
+        await trainer.scale(4)
+        assert (trainer.stats().actors, trainer.stats().restarts) == (4, 1)
 
 
 async def test_a_new_actor_process_has_its_actors_and_options_and_is_soon_at_work(leftovers):

@@ -11,7 +11,7 @@ import asyncrl
 from asyncrl import PPO, ProcessError, Trainer, UsageError
 from tests.hosts import run_isolated
 from tests.test_supervision import children
-from tests.toys import Counter
+from tests.toys import Counter, balances
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -62,7 +62,9 @@ async def test_a_learner_answers_for_itself_until_it_is_shut_down(device, tmp_pa
             1,
             0,
         ]
-        assert not process.is_running()
+        assert (process.is_running(), balances(trainer.stats())) == (False, True)
+        with pytest.raises(asyncrl.UnavailableError, match="get_zmq_address"):
+            await asyncrl.pull_weights(address)
         with pytest.raises(ProcessError, match="was shut down"):
             await learner.get_gpu_info()
         await trainer.save(tmp_path / "last")

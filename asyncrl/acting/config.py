@@ -26,5 +26,5 @@ class CrewConfig:
     supervision: Supervision = Supervision(retries=0)  # noqa: RUF009 - it is frozen
     life: int = 0  # how many processes had its place before
     algorithm: GRPO | None = None  # for a text task
-    may_use_gpu: bool = False
+    device: str = "cpu"  # of its language model, if that is here
     folder: str | None = None  # in which it can serve weights to its neighbours

@@ -22,8 +22,8 @@ from asyncrl.acting.crew import LONGEST_FAULT, MOST_FAULTS_REPORTED, Crew
 from asyncrl.acting.evaluation import Evaluation, EvaluationJob
 from asyncrl.envs.pool import Lease
 from asyncrl.envs.source import EnvSource
-from asyncrl.envs.text import Messages, Row
-from asyncrl.errors import AsyncRLError, EnvError, SettingsError, require_extra
+from asyncrl.envs.text import Messages
+from asyncrl.errors import AsyncRLError, SettingsError, require_extra
 from asyncrl.reporting.stats import ACTOR_RECORD, RECENT_EPISODES, CrewReport
 from asyncrl.reporting.stopwatch import Stopwatch
 from asyncrl.tasks import gather, off_loop
@@ -60,7 +60,8 @@ class TextCrew(Crew):
         self._speaker: Speaker | None = None  # until it is needed, since that imports torch
         self._loading = anyio.Lock()
         self._newest: PolicyState | None = None
-        self._rows = self._shuffled_rows()
+        self._order = self._shuffled_rows()
+        self._too_long: set[int] = set()  # the rows whose last prompt was
         self._ids = itertools.count(config.index, config.crews)
         self._actors: list[_Actor] = []
         self._under_way = 0  # samples
@@ -172,10 +173,12 @@ class TextCrew(Crew):
 
     async def _play(self, talks: Conversations) -> list[Transcript]:
         """The next row that leaves room for a reply."""
-        size = self._algorithm.group_size
-        for row in itertools.islice(self._rows, 2 * len(talks.task)):
-            if (group := await talks.play(row, size)) is not None:
+        size, rows = self._algorithm.group_size, talks.task.rows
+        while len(self._too_long) < len(rows):
+            if (group := await talks.play(rows[index := next(self._order)], size)) is not None:
+                self._too_long.discard(index)
                 return group
+            self._too_long.add(index)
             self._drops["prompt_too_long"] += size
         raise _no_room(talks, "no prompt leaves")
 
@@ -207,7 +210,7 @@ class TextCrew(Crew):
 
     def _note_failure(self, actor: _Actor, error: AsyncRLError) -> None:
         self._drops["failed_group"] += self._algorithm.group_size
-        if not (isinstance(error, EnvError) and self._config.supervision.retries):
+        if isinstance(error, SettingsError) or not self._config.supervision.retries:
             self._fatal = error
             return
         actor.failures, actor.restarts, actor.fault = actor.failures + 1, actor.restarts + 1, error
@@ -259,11 +262,11 @@ class TextCrew(Crew):
                 with anyio.CancelScope(shield=True):
                     await off_loop(self._speaker.writer.close)
 
-    def _shuffled_rows(self) -> Iterator[Row]:
+    def _shuffled_rows(self) -> Iterator[int]:
         rows = self._config.source.require_envs("a text task")().rows
         rng = np.random.default_rng([self._config.seed, self._config.index])
         while True:
-            yield from (rows[index] for index in rng.permutation(len(rows)))
+            yield from rng.permutation(len(rows)).tolist()
 
     def _wake(self) -> None:
         self._stirred.set()
@@ -281,7 +284,7 @@ def _load_speaker(config: CrewConfig) -> Speaker:
     from asyncrl.language.speaker import Speaker
 
     assert config.model.language is not None
-    return Speaker.load(config.model.language, config.may_use_gpu, config.seed + config.index)
+    return Speaker.load(config.model.language, config.device, config.seed + config.index)
 
 
 def _no_room(talks: Conversations, which: str) -> AsyncRLError:

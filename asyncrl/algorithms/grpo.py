@@ -54,8 +54,8 @@ class GRPO:
         for name in ("batch_size", "micro_batch_size"):
             if getattr(self, name) is not None:
                 require_int(name, getattr(self, name))
-        for name in ("temperature", "max_grad_norm"):
-            require_number(name, getattr(self, name), above=0)
+        require_number("temperature", self.temperature, 0.01)
+        require_number("max_grad_norm", self.max_grad_norm, above=0)
         require_number("max_importance_weight", self.max_importance_weight, 1)
         if (self.batch_size or 0) % self.group_size:
             raise SettingsError(

@@ -27,13 +27,13 @@ from asyncrl.cluster.visitor import Visitor
 from asyncrl.errors import SettingsError, UnavailableError
 from asyncrl.options import Supervision
 from asyncrl.reporting.progress import Display
-from asyncrl.settings import MAX_ACTORS, Wishes, require_actors
 from asyncrl.tasks import task_group
 from asyncrl.trainer import Trainer
 from asyncrl.wire.addresses import at_host, checked, host_of
 from asyncrl.wire.connection import Route
 from asyncrl.wire.keys import ClientKeys
 from asyncrl.wire.visits import SILENCE_SECONDS
+from asyncrl.wishes import MAX_ACTORS, Wishes, require_actors
 
 USUAL_ADDRESS = "tcp://127.0.0.1:5556"
 SHOWN = ("actors", "steps", "trained_steps", "steps_per_second", "mean_return", "restarts")

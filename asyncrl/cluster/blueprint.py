@@ -67,7 +67,7 @@ class Blueprint:
             unresponsive=settings.limits.unresponsive,
             supervision=settings.supervision,
             algorithm=settings.algorithm if isinstance(settings.algorithm, GRPO) else None,
-            may_use_gpu=settings.device != "cpu",
+            device=settings.device,
             life=settings.rank.rank * LIVES_PER_RANK if settings.rank else 0,
         )
         self._learner = LearnerConfig(

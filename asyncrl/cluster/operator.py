@@ -69,6 +69,8 @@ class Operator:
             fleet.learner.kill("was shut down")
             with suppress(AsyncRLError):
                 await fleet.learner.wait_for_failure()
+            if not fleet.ledger.is_running:  # a run does so itself
+                fleet.ledger.settle()
         return True
 
     async def finish_training(self) -> None:

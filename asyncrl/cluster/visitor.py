@@ -22,13 +22,13 @@ from asyncrl.envs.spaces import Spaces
 from asyncrl.errors import ProtocolError, SettingsError
 from asyncrl.models.config import CUSTOM, Model
 from asyncrl.reporting.stats import CrewReport
-from asyncrl.settings import Wishes
 from asyncrl.tasks import race
 from asyncrl.wire.addresses import temporary_folder
 from asyncrl.wire.codec import Message
 from asyncrl.wire.connection import Route
 from asyncrl.wire.socket import Socket
 from asyncrl.wire.visits import new_name
+from asyncrl.wishes import Wishes
 
 ASK_SECONDS, REPORT_SECONDS, FAREWELL_SECONDS = 1.0, 0.5, 5.0
 WARNING_SECONDS = 10.0

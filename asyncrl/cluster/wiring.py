@@ -14,7 +14,7 @@ from asyncrl.cluster.panel import Panel
 from asyncrl.cluster.process import Process, Service
 from asyncrl.cluster.roster import Roster
 from asyncrl.cluster.supervised import Supervised
-from asyncrl.errors import ProcessError
+from asyncrl.errors import AsyncRLError
 from asyncrl.learning.colleague import Colleague
 from asyncrl.learning.learner import Learner
 from asyncrl.reporting.ledger import Ledger
@@ -93,7 +93,7 @@ class Wiring:
         while True:
             await moved.wait()
             moved = self._moved
-            with suppress(ProcessError):  # which the run hears of
+            with suppress(AsyncRLError):  # which the run hears of
                 await crew.call(Crew.reroute, self.route(index))
 
     def supervise(

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -92,12 +93,14 @@ def as_messages(said: object, what: str) -> Messages:
             f"{what} must be text, or messages like {{'role': 'user', 'content': 'Hello'}}, "
             f"not {said!r:.80}"
         )
-    return [dict(message) for message in messages]
+    return [{**message, "role": message["role"].strip().lower()} for message in messages]
 
 
 def _is_message(message: object) -> bool:
     keys = ("role", "content")
-    return isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in keys)
+    if not (isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in keys)):
+        return False
+    return re.fullmatch(r"\w+", message["role"].strip(), re.ASCII) is not None
 
 
 def _read(path: Path) -> Iterator[tuple[str, object]]:

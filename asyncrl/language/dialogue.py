@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ PLAIN_TEMPLATE = (
 class Dialogue:
     def __init__(self, tokenizer: Any, model: Any) -> None:
         self._tokenizer = tokenizer
+        self._turn = threading.Lock()  # the tokenizer keeps a call's options as its own state
         self._template = None if tokenizer.chat_template else PLAIN_TEMPLATE
         ends = model.generation_config.eos_token_id
         stops = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
@@ -81,7 +83,8 @@ class Dialogue:
 
     def _encode(self, text: str, is_only_text: bool = False) -> list[int]:
         text = text.encode(errors="replace").decode()  # JSON allows half of a surrogate pair
-        tokens: list[int] = self._tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=is_only_text, verbose=False
-        )
+        with self._turn:
+            tokens: list[int] = self._tokenizer.encode(
+                text, add_special_tokens=False, split_special_tokens=is_only_text, verbose=False
+            )
         return tokens

@@ -2,12 +2,14 @@
 
 import io
 import os
+import re
 import secrets
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,9 +27,11 @@ from asyncrl.language.loading import (
 )
 from asyncrl.models.checkpoint import LATEST, Checkpoint, Place, acting_weights
 
+CPU = torch.device("cpu")
 ZIP_START = b"PK\x03\x04"
 MOST_EXPANSION = 100  # of a zip's bytes; weights hardly compress
 CONFIG = "config.json"
+OWN_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|chat_template\.jinja")
 
 
 def write_folder(model: Any, tokenizer: Any, path: object) -> None:
@@ -37,6 +41,8 @@ def write_folder(model: Any, tokenizer: Any, path: object) -> None:
     folder = Path(path).expanduser()
     if (folder / LATEST).exists():
         raise CheckpointError(f"{folder} holds a run; save the model in a folder of its own")
+    if hasattr(model, "merge_and_unload"):
+        model = deepcopy(model).merge_and_unload()
     partial = folder / f".{secrets.token_hex(8)}{PARTIAL}"
     with _blamed(f"can't write {folder}"):
         try:
@@ -45,7 +51,8 @@ def write_folder(model: Any, tokenizer: Any, path: object) -> None:
                 model.save_pretrained(partial)
             tokenizer.save_pretrained(partial)
             # An earlier model's, which transformers would open along with this one.
-            stale = {*folder.glob("model*.safetensors*"), *folder.glob("chat_template.*")}
+            stale = {file for file in folder.iterdir() if OWN_FILES.fullmatch(file.name)}
+            stale = stale if (folder / CONFIG).exists() else set()
             for file in partial.iterdir():
                 stale.discard(file.replace(folder / file.name))
             for file in stale:
@@ -65,10 +72,8 @@ def write_zip(model: Any, tokenizer: Any, stream: IO[bytes]) -> None:
                 archive.write(file, file.relative_to(folder))
 
 
-def read_model(
-    place: Place, tokenizer: Any, base: PathLike | None, device: torch.device
-) -> tuple[Any, Any]:
-    """The model, and its tokenizer unless another, or another's name, is given."""
+def read_model(place: Place, tokenizer: Any, base: PathLike | None) -> tuple[Any, Any]:
+    """The model in 32 bits, and its tokenizer unless another, or another's name, is given."""
 
     def with_tokenizer(model: Any, name: PathLike) -> tuple[Any, Any]:
         wanted = name if tokenizer is None else tokenizer
@@ -77,7 +82,7 @@ def read_model(
     if isinstance(place, str | os.PathLike):
         place = os.path.expanduser(place)
         if not os.path.isfile(place) and not Path(place, LATEST).exists():
-            return with_tokenizer(load_model(place, device, is_frozen=True), place)
+            return with_tokenizer(load_model(place, CPU, is_frozen=True), place)
         is_zip = zipfile.is_zipfile(place) and not place.endswith(".safetensors")
     else:
         with _blamed("a model needs an open binary stream"):
@@ -85,11 +90,11 @@ def read_model(
         is_zip = place.getvalue().startswith(ZIP_START)
     if is_zip:
         with _unzipped(place) as folder:
-            return with_tokenizer(load_model(folder, device, is_frozen=True), folder)
+            return with_tokenizer(load_model(folder, CPU, is_frozen=True), folder)
     saved = Checkpoint.read(place)
     if (language := saved.model.language) is None:
         raise CheckpointError(f"{saved.name} holds no language model; use asyncrl.load")
-    model = load_model(name := base or language.name, device, is_frozen=True)
+    model = load_model(name := base or language.name, CPU, is_frozen=True)
     if language.lora_rank:
         model = with_adapters(model, language.lora_rank, are_empty=True)
     set_weights(learned_tensors(model), acting_weights(saved.tensors))

@@ -18,6 +18,7 @@ from asyncrl.files import PathLike
 from asyncrl.models.transfers import has_mixed_precision
 
 BASE = "base-"  # begins the name of an empty tensor that ties adapters to their model
+LEAST_TOKENS = 16
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
@@ -34,7 +35,10 @@ def load_model(name: PathLike, device: torch.device, is_frozen: bool) -> Any:
 
 def load_tokenizer(name: PathLike) -> Any:
     with _opening(name):
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) < LEAST_TOKENS:
+            raise ValueError("it has no tokenizer's files")  # and transformers made up an empty one
+    return tokenizer
 
 
 def require_supported(model: Any) -> None:

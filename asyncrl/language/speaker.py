@@ -15,6 +15,8 @@ from asyncrl.language.writer import Request, Writer
 from asyncrl.models.config import LanguageModel
 from asyncrl.wire.weights import PolicyState
 
+LEAST_TEMPERATURE = 1e-4  # below which the likeliest token is taken
+
 
 @dataclass(frozen=True)
 class Manner:
@@ -44,9 +46,11 @@ class Speaker:
         self.writer = Writer(model, self.dialogue.stops, seed)
 
     @classmethod
-    def load(cls, language: LanguageModel, may_use_gpu: bool, seed: int) -> Self:
+    def load(cls, language: LanguageModel, wanted: str, seed: int) -> Self:
         """Ready for a learner's weights."""
-        device = torch.device("cuda" if may_use_gpu and torch.cuda.is_available() else "cpu")
+        device = torch.device(
+            wanted.replace("auto", "cuda") if torch.cuda.is_available() else "cpu"
+        )
         model = load_model(language.name, device, is_frozen=True)
         if language.lora_rank:
             model = with_adapters(model, language.lora_rank, are_empty=True)
@@ -70,7 +74,8 @@ class Speaker:
 
     def request(self, transcript: Transcript, manner: Manner) -> Request:
         most = min(manner.max_new_tokens, self.context - len(transcript.tokens))
-        return Request(tuple(transcript.tokens), most, manner.temperature, snapshot=manner.snapshot)
+        temperature = manner.temperature if manner.temperature >= LEAST_TEMPERATURE else 0
+        return Request(tuple(transcript.tokens), most, temperature, snapshot=manner.snapshot)
 
     async def reply(self, transcript: Transcript, manner: Manner) -> dict[str, Any]:
         """There must be room for a token."""
@@ -82,7 +87,7 @@ class Speaker:
         return dict(transcript.messages[-1])
 
     def fitted(self, messages: Messages, max_new_tokens: int) -> Transcript:
-        """Less its oldest turns if need be, and if that is not enough, less its first tokens."""
+        """Less its oldest turns if need be, and if that is not enough, less the start of the last."""
         room = self.context - min(max_new_tokens, self.context // 2)
         kept = messages[:1] if messages[0]["role"] == "system" and len(messages) > 1 else []
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
@@ -97,5 +102,9 @@ class Speaker:
                 fits, transcript = tried, longer
             else:
                 fails = tried
+        while (excess := len(transcript.tokens) - room) > 0 and transcript.messages[-1]["content"]:
+            *earlier, last = transcript.messages
+            cut = math.ceil(len(last["content"]) * excess / len(transcript.tokens))
+            transcript = self.open([*earlier, last | {"content": last["content"][cut:]}])
         del transcript.tokens[:-room], transcript.log_probs[:-room]
         return transcript

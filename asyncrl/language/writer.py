@@ -83,7 +83,8 @@ class Writer:
             try:
                 self._step(joining)
             except Exception as error:
-                self._fail(error)
+                self._decoder.clear()
+                self._fail(list(self._active), error)
             self.busy_seconds += time.perf_counter() - started
 
     def _choose(self) -> list[Request]:
@@ -112,16 +113,17 @@ class Writer:
         if joining:
             for request in joining:
                 request.version = 0 if state is None else state.version
-            self._decoder.admit(joining)
-        for draft in self._decoder.draw():
+            try:
+                self._decoder.admit(joining)
+            except Exception as error:  # which leaves those under way as they were
+                self._fail(joining, error)
+        for draft in self._decoder.draw() if self._active else ():
             with suppress(InvalidStateError):  # it was cancelled
                 self._active.pop(draft).done.set_result(None)
 
-    def _fail(self, cause: Exception) -> None:
+    def _fail(self, drafts: Sequence[Draft], cause: Exception) -> None:
         mend = "; lower max_length or actors" if isinstance(cause, torch.OutOfMemoryError) else ""
-        failed, self._active = self._active.values(), {}
-        self._decoder.clear()
-        for request in failed:
+        for request in map(self._active.pop, drafts):
             error = PolicyError(f"the language model raised {type(cause).__name__}: {cause}{mend}")
             error.__cause__ = cause
             with suppress(InvalidStateError):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 import msgpack
 import numpy as np
@@ -46,11 +47,10 @@ class Group:
             ]
             options._timeout = self._timeout
             self._gloo = _Gloo(PrefixStore("gloo", self._store), self.rank, self.size, options)
-        atexit.register(self.close)  # or its threads may abort the exit
+        _OPEN.add(self)
         self.local_rank = self.share(self.host)[: self.rank].count(self.host)
 
     def close(self) -> None:
-        atexit.unregister(self.close)
         self._failure = "the group has been closed"
         self._gloo = self._nccl = self._store = None
 
@@ -118,8 +118,18 @@ class Group:
             yield
         except (RuntimeError, OSError) as error:
             cause = f" ({error.strerror})" if isinstance(error, OSError) else ""
-            self._failure = f"{meaning}{cause}; start all of them again"
+            self._failure = f"{meaning}{cause}; all must join a new group"
             raise ProcessError(self._failure) from error
+
+
+_OPEN: WeakSet[Group] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Or their threads may abort the exit."""
+    for group in list(_OPEN):
+        group.close()
 
 
 def _as_tensor(data: bytes) -> Tensor:

@@ -14,7 +14,6 @@ from asyncrl.errors import SettingsError, UsageError, require_int
 from asyncrl.files import PathLike
 from asyncrl.learning.broadcast import WeightReceiver
 from asyncrl.learning.config import LearnerConfig
-from asyncrl.tasks import off_loop
 from asyncrl.wire.addresses import host_of
 from asyncrl.wire.stream import WeightServer, new_address
 from asyncrl.wire.weights import PolicyState
@@ -114,15 +113,20 @@ class PolicyWorker:
                 self._collective.close()
             self._collective = None
             joining = partial(WeightReceiver, ip, port, self._rank, world_size, timeout=timeout)
-            self._collective = await off_loop(joining)
+            self._collective = await anyio.to_thread.run_sync(joining, abandon_on_cancel=True)
 
     async def broadcast_weights(self) -> int:
         """Send the newest weights to that group, while training goes on. Returns their version."""
         async with self._collective_turn:
             if self._collective is None:
                 raise UsageError("this learner is in no group; call init_collective first")
-            own = None if self._rank else self._published
-            return (await off_loop(self._collective.transfer, own)).version
+            group, own = self._collective, None if self._rank else self._published
+            try:
+                sent = await anyio.to_thread.run_sync(group.transfer, own, abandon_on_cancel=True)
+            except anyio.get_cancelled_exc_class():
+                self._collective = None  # whose ranks are somewhere in the middle of it
+                raise
+            return sent.version
 
     async def get_reference_policy_logprobs(
         self, *, data: Mapping[str, Any], micro_batch_size: int | None = None

@@ -41,8 +41,9 @@ class Graphs:
             self._calls[key] = self._calls.get(key, 0) + 1
             if self._calls[key] <= WARM_UP or len(self._graphs) >= MOST_GRAPHS:
                 return self.capturer.warm_up(partial(step, *arguments))
-            graph = self._graphs[key] = _Graph(leaves, self.device)
+            graph = _Graph(leaves, self.device)
             graph.capture(self.capturer, partial(step, *_filled(arguments, iter(graph.inputs))))
+            self._graphs[key] = graph
         result: T = graph.replay(leaves)
         return result
 

@@ -95,7 +95,7 @@ def listening(
     """A bound socket. An ipc path is for this user alone, and is removed afterwards."""
     address = checked(address, keys is not None, listens=True)
     path = Path(address.removeprefix(IPC)) if address.startswith(IPC) else None
-    if path is not None and os.path.lexists(path) and not _is_abandoned(path):  # libzmq takes any
+    if path is not None and os.path.lexists(path) and not is_abandoned(path):  # libzmq takes any
         raise SettingsError(f"can't listen on {address}: the path is in use")
     try:
         bound = Socket.bind(address, keys, frame_bytes, backlog)
@@ -119,7 +119,7 @@ def is_loopback(host: str) -> bool:
     return False
 
 
-def _is_abandoned(path: Path) -> bool:
+def is_abandoned(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

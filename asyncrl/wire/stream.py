@@ -6,15 +6,21 @@ import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import NoReturn, Self
 
+import anyio
+
+from asyncrl.errors import UnavailableError, require_int
 from asyncrl.tasks import race
-from asyncrl.wire.addresses import IPC, checked
+from asyncrl.wire.addresses import IPC, checked, is_abandoned
 from asyncrl.wire.codec import Message
 from asyncrl.wire.connection import Connection, Route
 from asyncrl.wire.hub import Hub
 from asyncrl.wire.socket import Socket
 from asyncrl.wire.weights import PolicyState
+
+LOOK_SECONDS = 0.5
 
 
 def new_address(folder: str) -> str:
@@ -63,12 +69,21 @@ def follower_name() -> bytes:
 
 async def pull_weights(address: str, newer_than: int = -1) -> PolicyState:
     """The newest weights at a learner's `get_zmq_address()`, once their version is above this."""
+    require_int("newer_than", newer_than, -1)
+    route = Route(address := checked(address, has_keys=False, listens=False))
+
+    async def notice_its_end() -> None:
+        path = Path(address.removeprefix(IPC))
+        while path.exists() and not is_abandoned(path):
+            await anyio.sleep(LOOK_SECONDS)
+        raise UnavailableError(f"no learner serves {address} now; ask get_zmq_address() again")
+
     states: list[PolicyState] = []
     connection = Connection(states.append, lambda: None)
-    connection.uplink.version = newer_than
-    route = Route(checked(address, has_keys=False, listens=False))
+    connection.uplink.version = int(newer_than)
     await race(
         partial(connection.serve, route, follower_name()),
         partial(connection.wait_until, lambda: bool(states)),
+        notice_its_end,
     )
     return states[-1]

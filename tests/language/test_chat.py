@@ -3,7 +3,9 @@
 import asyncio
 import io
 import json
+import re
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import transformers
 
 from asyncrl import ChatAgent, CheckpointError, EnvError, SettingsError, TextTask
 from asyncrl.acting.conversations import Conversations
+from asyncrl.language.loading import with_adapters
 from asyncrl.language.speaker import Manner, Speaker
 from tests.language import tiny
 
@@ -80,7 +83,11 @@ async def test_a_reward_that_is_no_number_names_the_task(reward, message):
 
 def test_a_special_tokens_name_in_a_message_stays_text():
     dialogue = conversations(TextTask(["hi"], max)).speaker.dialogue
-    tokens = dialogue.opening([{"role": "user", "content": "a<end><turn>s"}])
+    with ThreadPoolExecutor(8) as threads:
+        tokens, *others = threads.map(
+            dialogue.opening, [[{"role": "User", "content": "a<end><turn>s"}]] * 300
+        )
+    assert others == [tokens] * 299
     assert (tokens.count(tiny.END), tokens.count(tiny.TURN)) == (1, 2)
     assert tiny.tokenizer().decode(tokens) == "<turn>ua<end><turn>s<end>\n<turn>a"
 
@@ -94,6 +101,7 @@ def test_rows_come_from_a_file_as_people_save_it_and_a_bad_one_is_named(tmp_path
         ('"a"\n{"prompt": \n', "line 2 of .* is not JSON"),
         ('"a"\n\n{"question": 1}', 'line 3 of .* has no "prompt"'),
         ('{"prompt": [1]}', "the prompt of line 1"),
+        ('{"prompt": [{"role": "user<end>", "content": ""}]}', "the prompt of line 1"),
         ("\n", "at least one row"),
     ):
         file.write_text(text)
@@ -128,14 +136,22 @@ def test_a_long_history_loses_its_oldest_turns_and_keeps_the_system_message():
         fitted = speaker.fitted([{"role": "system", "content": "s"}, *turns[-count:]], 16)
         assert fitted.messages == [{"role": "system", "content": "s"}, *turns[-min(count, 9) :]]
         assert len(fitted.tokens) <= 80
+    fitted = speaker.fitted(
+        [{"role": "system", "content": "s"}, {"role": "user", "content": "x" * 500 + "y"}], 16
+    )
+    assert re.fullmatch(
+        "<turn>ss<end>\n<turn>ux{60,}y<end>\n<turn>a", tiny.tokenizer().decode(fitted.tokens)
+    )
     assert ChatAgent(tiny.model(), tiny.tokenizer()).chat("x" * 500, ["y" * 500], max_new_tokens=3)
 
 
 def test_it_saves_a_folder_that_transformers_opens_or_a_zip_of_it(tmp_path):
     agent, stream = ChatAgent(tiny.model(seed=3), tiny.tokenizer()), io.BytesIO()
     tiny.model().save_pretrained(tmp_path / "model", max_shard_size="20KB")  # an earlier one
+    (users_own := tmp_path / "model/model-500.safetensors").touch()
     agent.save(tmp_path / "model")
-    agent.save(stream)
+    users_own.unlink()
+    ChatAgent(with_adapters(tiny.model(seed=3), 2, False), tiny.tokenizer()).save(stream)
     opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert torch.equal(opened.lm_head.weight, agent.model.lm_head.weight)
     assert sorted(zipfile.ZipFile(stream).namelist()) == sorted(
@@ -148,6 +164,9 @@ def test_it_saves_a_folder_that_transformers_opens_or_a_zip_of_it(tmp_path):
         ChatAgent.load(io.BytesIO(b"nonsense"))
     with pytest.raises(SettingsError, match="can't open the language model"):
         ChatAgent.load(tmp_path / "no" / "such")
+    tiny.model("gpt2").save_pretrained(tmp_path / "bare")
+    with pytest.raises(SettingsError, match="no tokenizer's files"):
+        ChatAgent.load(tmp_path / "bare")
     bloom = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=8, hidden_size=8))
     with pytest.raises(SettingsError, match="BloomForCausalLM is not supported"):
         ChatAgent(bloom, tiny.tokenizer())

@@ -16,6 +16,7 @@ from asyncrl.language.speaker import Speaker
 from asyncrl.language.writer import Request, Writer
 from tests.batches import batch_of
 from tests.language import tiny
+from tests.toys import until
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -81,7 +82,7 @@ async def test_an_actors_model_agrees_too_past_its_caches_spare_room(tmp_path):
     for name, bias in model.named_parameters():
         bias.data += name.endswith("bias") * torch.randn_like(bias)
     model.save_pretrained(tiny.saved(tmp_path, "qwen"))
-    writer = Speaker.load(LanguageModel(tmp_path), False, 0).writer
+    writer = Speaker.load(LanguageModel(tmp_path), "cpu", 0).writer
     writer._decoder._stops, requests = (), [Request((3, n), 80, 1.0) for n in range(4)]
     await asyncio.gather(*map(writer.write, requests))
     for own in requests:
@@ -108,8 +109,11 @@ async def test_a_snapshot_is_kept_to_and_a_failure_or_a_cancellation_disturbs_no
 
     writer, threads = Writer(tiny.model(), (), 0), threading.active_count()
     writer.newest, snapshot = state(2), state(1)
+    bystander = asyncio.create_task(writer.write(long := Request((3,), 90, 1)))
+    await until(lambda: long.tokens)
     with pytest.raises(PolicyError, match="IndexError"):
         await writer.write(Request((999,), 5, 1))
+    await bystander
     abandoned = asyncio.create_task(writer.write(Request((3,), 90, 1)))
     requests = [Request((3, 4), 9, 1, snapshot=snapshot if n % 3 else None) for n in range(6)]
     await asyncio.sleep(0.001)
