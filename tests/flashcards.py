@@ -53,6 +53,7 @@ class Own(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
+        torch.manual_seed(0)
         self.frozen = torch.nn.Linear(3, 16).requires_grad_(False)
         self.unused = torch.nn.Linear(2, 2)
         self.embedding = torch.nn.Embedding(50, 16)

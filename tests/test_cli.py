@@ -195,7 +195,7 @@ def test_every_setting_has_a_key_and_a_flag():
         return {field.name for kind in kinds for field in fields(kind)}
 
     assert {table: names(kind) for table, kind in config.TABLES.items()} == {
-        "algorithm": names(*ALGORITHMS.values()) - {"transform"},
+        "algorithm": names(*set(ALGORITHMS.values()) - {asyncrl.GRPO}) - {"transform"},
         "model": names(asyncrl.Model) - {"head", "language"},
         "limits": names(asyncrl.Limits),
         "supervision": names(asyncrl.Supervision),

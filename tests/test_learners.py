@@ -1,6 +1,7 @@
 """Several learners, of one trainer and of several."""
 
 import asyncio
+import io
 import textwrap
 from contextlib import closing
 from dataclasses import replace
@@ -46,7 +47,13 @@ async def test_two_learners_share_one_loops_steps_outlive_a_death_and_hand_an_ac
         stats = await trainer.run(steps=1000)
         assert (stats.steps, stats.trained_steps, balances(stats)) == (census.steps, 1024, True)
 
-        children()[0][1].kill()
+        # A call that the first has yet to answer when the second dies is made again.
+        first, second = sorted(children()[0], key=lambda child: child.pid)
+        first.suspend()
+        saving = asyncio.create_task(trainer.save(io.BytesIO()))
+        await asyncio.sleep(0.05)
+        second.kill()
+        await asyncio.wait_for(saving, 60)
         stats = await trainer.run(steps=1000)
         assert (stats.steps, stats.trained_steps, balances(stats)) == (census.steps, 2048, True)
         assert (stats.restarts, stats.policy_version) == (1, 1_000_004)

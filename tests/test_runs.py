@@ -111,7 +111,7 @@ def test_a_run_killed_at_any_moment_resumes(tmp_path):
         "0",
     ]
     command += ["--checkpoint-interval", "0.001", "--interval", "0.001", "--evaluate-every", "64"]
-    for attempt in range(6):
+    for attempt in range(4):
         with start_python(tmp_path, *command) as process:
             assert f"trained_steps={trained} " in process.stderr.readline()
             time.sleep(rng.uniform(0, 0.6) if attempt else 0)

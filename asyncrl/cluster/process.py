@@ -151,11 +151,13 @@ class Process(Generic[S]):
                     reply.set_exception(error)
 
         # A process that an env forked may hold the pipe open, so the exit is what counts.
-        async with task_group() as group:
-            group.start_soon(read)
-            self._status = await self.child.exit_status()
-            group.cancel_scope.deadline = anyio.current_time() + 0.1
-        self._dead.set()
-        for reply in self._calls.values():
-            if not reply.done():
-                reply.set_exception(self._obituary())
+        try:
+            async with task_group() as group:
+                group.start_soon(read)
+                self._status = await self.child.exit_status()
+                group.cancel_scope.deadline = anyio.current_time() + 0.1
+        finally:  # also when it is let go with the rest of its panel, before its exit is seen
+            self._dead.set()
+            for reply in self._calls.values():
+                if not reply.done():
+                    reply.set_exception(self._obituary())

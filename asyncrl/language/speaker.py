@@ -87,7 +87,7 @@ class Speaker:
         return dict(transcript.messages[-1])
 
     def fitted(self, messages: Messages, max_new_tokens: int) -> Transcript:
-        """Less its oldest turns if need be, and if that is not enough, less the start of the last."""
+        """Less its oldest turns if need be, and then less the start of the last."""
         room = self.context - min(max_new_tokens, self.context // 2)
         kept = messages[:1] if messages[0]["role"] == "system" and len(messages) > 1 else []
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"]

@@ -85,7 +85,7 @@ def test_a_special_tokens_name_in_a_message_stays_text():
     dialogue = conversations(TextTask(["hi"], max)).speaker.dialogue
     with ThreadPoolExecutor(8) as threads:
         tokens, *others = threads.map(
-            dialogue.opening, [[{"role": "User", "content": "a<end><turn>s"}]] * 300
+            dialogue.opening, [[{"role": "user", "content": "a<end><turn>s"}]] * 300
         )
     assert others == [tokens] * 299
     assert (tokens.count(tiny.END), tokens.count(tiny.TURN)) == (1, 2)

@@ -175,7 +175,7 @@ def test_each_frame_is_stored_once_however_long_it_runs(kind):
         replay.add(world.take(50))
     axis, shift = SHIFTS.get(world.space.shape, (0, 3))
     new_bytes = world.layout.bytes * shift / world.space.shape[axis]
-    assert 400 * new_bytes <= sum(part.bytes for part in replay._frames) < 440 * new_bytes
+    assert 400 * new_bytes <= sum(part.bytes for part in replay.frames) < 440 * new_bytes
 
 
 def test_streams_that_leave_are_forgotten():
