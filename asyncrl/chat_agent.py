@@ -7,13 +7,8 @@ from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING, Any, Self, cast
 
 from asyncrl.agents import BaseAgent
-from asyncrl.envs.text import Messages, as_messages
-from asyncrl.errors import (
-    SettingsError,
-    require_extra,
-    require_int,
-    require_number,
-)
+from asyncrl.envs.text import Messages, checked_chat
+from asyncrl.errors import SettingsError, require_extra
 from asyncrl.files import PathLike
 from asyncrl.models.checkpoint import Place
 from asyncrl.models.config import LONGEST_TEXT
@@ -111,7 +106,5 @@ class ChatAgent(BaseAgent):
     ) -> tuple[Transcript, Manner]:
         from asyncrl.language.speaker import Manner
 
-        require_int("max_new_tokens", max_new_tokens)
-        require_number("temperature", temperature, 0)
-        transcript = self._speaker.fitted(as_messages(messages, "messages"), max_new_tokens)
-        return transcript, Manner(int(max_new_tokens), float(temperature))
+        said, most, temperature = checked_chat(messages, max_new_tokens, temperature)
+        return self._speaker.fitted(said, most), Manner(most, temperature)

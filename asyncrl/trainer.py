@@ -18,7 +18,7 @@ from asyncrl.cluster.fleet import Fleet
 from asyncrl.cluster.operator import Operator
 from asyncrl.envs.source import EnvLike
 from asyncrl.envs.spaces import Spaces
-from asyncrl.envs.text import Messages, TextTask, as_messages
+from asyncrl.envs.text import Messages, TextTask, checked_chat
 from asyncrl.episodes.handle import Episode, EpisodeHost, LocalEpisode
 from asyncrl.episodes.terms import Terms
 from asyncrl.errors import UsageError, require_int, require_number
@@ -245,10 +245,8 @@ class Trainer(EpisodeHost):
         """A language model's reply, by its newest weights. Concurrent calls are batched."""
         if self.settings.model.language is None:
             raise UsageError("only a trainer of a TextTask can chat; use trainer.policy")
-        require_int("max_new_tokens", max_new_tokens)
-        require_number("temperature", temperature, 0)
-        manner = as_messages(messages, "messages"), int(max_new_tokens), float(temperature)
-        return await self._open_supervisor.run(partial(self._fleet.chat, *manner))
+        request = checked_chat(messages, max_new_tokens, temperature)
+        return await self._open_supervisor.run(partial(self._fleet.chat, *request))
 
     async def find_episode(self, id: str) -> Episode:
         return LocalEpisode(self._fleet.desk, self._fleet.desk.find(id))
@@ -301,7 +299,8 @@ class Trainer(EpisodeHost):
         await self._open_supervisor.run(save)
 
     async def _start(self, terms: Terms) -> Episode:
-        return LocalEpisode(self._fleet.desk, self._env_fleet.desk.start(terms))
+        desk = self._env_fleet.desk
+        return LocalEpisode(desk, desk.start(terms))
 
     async def _execute(self, run: Run) -> Stats:
         with self._runs.running(run):

@@ -103,25 +103,13 @@ class TextCrew(Crew):
         return await super().pause(deliver)
 
     async def report(self) -> CrewReport:
-        retries, now = self._config.supervision.retries, self._clock.seconds
-        records = [
-            (
-                *(actor.id, actor.id, self._algorithm.group_size, actor.steps, actor.steps),
-                *(
-                    actor.restarts,
-                    actor.failures > retries,
-                    actor.total_return,
-                    now - actor.hired_at,
-                ),
-            )
-            for actor in self._actors
-        ]
+        records = np.array([self._record(actor) for actor in self._actors], ACTOR_RECORD)
         faults = [(a.id, str(a.fault)[:LONGEST_FAULT]) for a in self._actors if a.fault]
         return CrewReport(
             actors=len(self._actors),
-            actor_records=np.array(records, ACTOR_RECORD).tobytes(),
+            actor_records=records.tobytes(),
             failing=len(faults),
-            set_aside=sum(actor.failures > retries for actor in self._actors),
+            set_aside=int(records["set_aside"].sum()),
             rebuilds=self._failed_groups,
             last_rebuilt_for=self._latest_fault[:LONGEST_FAULT],
             faults=faults[:MOST_FAULTS_REPORTED],
@@ -149,6 +137,12 @@ class TextCrew(Crew):
             actor.failures, actor.fault = 0, None
         if faults:
             raise faults[-1]
+
+    def _record(self, actor: _Actor) -> tuple[float, ...]:
+        """An `ACTOR_RECORD`. Its id is also its slot, and each of its steps an episode."""
+        is_set_aside = actor.failures > self._config.supervision.retries
+        counts = self._algorithm.group_size, actor.steps, actor.steps, actor.restarts, is_set_aside
+        return actor.id, actor.id, *counts, actor.total_return, self._clock.seconds - actor.hired_at
 
     async def _act(self, actor: _Actor) -> None:
         size, source = self._algorithm.group_size, self._config.source
@@ -198,10 +192,8 @@ class TextCrew(Crew):
         rewards = [sample.reward for sample in group]
         self._steps += len(group)
         self._returns += rewards
-        actor.steps, actor.total_return = (
-            actor.steps + len(group),
-            actor.total_return + sum(rewards),
-        )
+        actor.steps += len(group)
+        actor.total_return += sum(rewards)
         actor.failures, actor.fault = 0, None
         [width] = self._config.source.spaces.observation_space.shape or ()
         self._uplink.put(as_segment(group, secrets.randbits(62), width))

@@ -87,21 +87,20 @@ class GRPO:
         tokens, is_own = batch.observation.cpu().numpy(), ~batch.action.isnan()
         advantages = group_advantages(batch.reward, batch.last).float()[:, None].expand_as(is_own)
         count = total(is_own.sum())
-        wanted, reference = is_own, None
-        if penalty := Schedule.value(self.kl_coefficient, batch.trained_steps):
-            reference = network.reference_log_probs(
-                tokens, is_own.cpu().numpy(), self.micro_batch_size, self.temperature
-            )
-        else:  # a sample that is no better or worse than its group then has no gradient
-            wanted = is_own & (advantages != 0)
+        penalty = Schedule.value(self.kl_coefficient, batch.trained_steps)
+        # Without one, a sample that is no better or worse than its group has no gradient.
+        wanted = is_own if penalty else is_own & (advantages != 0)
         flags, sums = wanted.cpu().numpy(), torch.zeros(2, device=count.device)
+        reference = None
+        if penalty:
+            reference = network.reference_log_probs(
+                tokens, flags, self.micro_batch_size, self.temperature
+            )
 
         def losses() -> Iterator[Tensor]:
             for rows in network.micro_batches(tokens, flags, self.micro_batch_size):
-                log_prob, own = (
-                    network.log_probs(tokens[rows], flags[rows], self.temperature),
-                    wanted[rows],
-                )
+                log_prob = network.log_probs(tokens[rows], flags[rows], self.temperature)
+                own = wanted[rows]
                 staleness = log_prob.detach() - batch.action[rows][own]
                 weight = staleness.exp().clamp(max=self.max_importance_weight)
                 slope = -advantages[rows][own]

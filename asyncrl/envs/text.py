@@ -13,7 +13,7 @@ from gymnasium.spaces import Box
 
 from asyncrl.envs.source import EnvSource
 from asyncrl.envs.spaces import Spaces
-from asyncrl.errors import SettingsError
+from asyncrl.errors import SettingsError, require_int, require_number
 from asyncrl.files import PathLike
 
 Row = Mapping[str, Any]
@@ -94,6 +94,14 @@ def as_messages(said: object, what: str) -> Messages:
             f"not {said!r:.80}"
         )
     return [{**message, "role": message["role"].strip().lower()} for message in messages]
+
+
+def checked_chat(
+    messages: object, max_new_tokens: int, temperature: float
+) -> tuple[Messages, int, float]:
+    require_int("max_new_tokens", max_new_tokens)
+    require_number("temperature", temperature, 0)
+    return as_messages(messages, "messages"), int(max_new_tokens), float(temperature)
 
 
 def _is_message(message: object) -> bool:

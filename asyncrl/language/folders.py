@@ -19,11 +19,11 @@ from asyncrl.errors import CheckpointError
 from asyncrl.files import PARTIAL, PathLike
 from asyncrl.language.loading import (
     learned_tensors,
+    load_for_weights,
     load_model,
     load_tokenizer,
     no_progress_bars,
     set_weights,
-    with_adapters,
 )
 from asyncrl.models.checkpoint import LATEST, Checkpoint, Place, acting_weights
 
@@ -94,9 +94,7 @@ def read_model(place: Place, tokenizer: Any, base: PathLike | None) -> tuple[Any
     saved = Checkpoint.read(place)
     if (language := saved.model.language) is None:
         raise CheckpointError(f"{saved.name} holds no language model; use asyncrl.load")
-    model = load_model(name := base or language.name, CPU, is_frozen=True)
-    if language.lora_rank:
-        model = with_adapters(model, language.lora_rank, are_empty=True)
+    model = load_for_weights(name := base or language.name, language.lora_rank, CPU)
     set_weights(learned_tensors(model), acting_weights(saved.tensors))
     return with_tokenizer(model.merge_and_unload() if language.lora_rank else model, name)
 

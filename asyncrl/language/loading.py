@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from transformers.utils import logging
 from asyncrl.arrays import Array
 from asyncrl.errors import CheckpointError, SettingsError, require_extra
 from asyncrl.files import PathLike
-from asyncrl.models.transfers import has_mixed_precision
+from asyncrl.models.transfers import copy_into, has_mixed_precision
 
 BASE = "base-"  # begins the name of an empty tensor that ties adapters to their model
 LEAST_TOKENS = 16
@@ -31,6 +30,12 @@ def load_model(name: PathLike, device: torch.device, is_frozen: bool) -> Any:
         )
     require_supported(model)
     return model.to(device).eval().requires_grad_(not is_frozen)
+
+
+def load_for_weights(name: PathLike, lora_rank: int, device: torch.device) -> Any:
+    """A frozen model, whose `learned_tensors` are to be set to a learner's."""
+    model = load_model(name, device, is_frozen=True)
+    return with_adapters(model, lora_rank, are_empty=True) if lora_rank else model
 
 
 def load_tokenizer(name: PathLike) -> Any:
@@ -97,10 +102,7 @@ def set_weights(tensors: Mapping[str, Tensor], weights: Mapping[str, Array]) -> 
     if shapes != {name: weight.shape for name, weight in weights.items()}:
         raise CheckpointError("the trained weights are for another base model than the one found")
     for name, tensor in tensors.items():
-        if tensor.is_cpu and tensor.dtype == torch.float32:
-            np.copyto(tensor.numpy(), weights[name])
-        else:
-            tensor.copy_(torch.tensor(weights[name]))
+        copy_into(tensor, weights[name])
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import nn
 from asyncrl.envs.text import Messages
 from asyncrl.language.decoder import FewRowsLinear
 from asyncrl.language.dialogue import Dialogue
-from asyncrl.language.loading import context_of, load_model, load_tokenizer, with_adapters
+from asyncrl.language.loading import context_of, load_for_weights, load_tokenizer
 from asyncrl.language.writer import Request, Writer
 from asyncrl.models.config import LanguageModel
 from asyncrl.wire.weights import PolicyState
@@ -51,9 +51,7 @@ class Speaker:
         device = torch.device(
             wanted.replace("auto", "cuda") if torch.cuda.is_available() else "cpu"
         )
-        model = load_model(language.name, device, is_frozen=True)
-        if language.lora_rank:
-            model = with_adapters(model, language.lora_rank, are_empty=True)
+        model = load_for_weights(language.name, language.lora_rank, device)
         for layer in model.modules() if device.type == "cpu" else ():
             if type(layer) is nn.Linear and min(layer.weight.shape) > language.lora_rank:
                 layer.__class__ = FewRowsLinear

@@ -19,7 +19,7 @@ from asyncrl.models.inputs import Inputs, Tensors
 from asyncrl.models.memory import Memory
 from asyncrl.models.mlp import MLP
 from asyncrl.models.samplers import FORBIDDEN, LOG_SQRT_2PI, LOG_STD_RANGE
-from asyncrl.models.transfers import download, upload
+from asyncrl.models.transfers import copy_into, download, upload
 
 INITIAL_LOG_STD = -0.5
 LARGE_NETWORK = 500_000  # parameters
@@ -76,10 +76,7 @@ class PolicyNetwork(nn.Module):
 
     def load(self, weights: Mapping[str, Array]) -> None:
         for name, tensor in self.state_dict().items():
-            if tensor.is_cpu:
-                np.copyto(tensor.numpy(), weights[name])
-            else:
-                tensor.copy_(torch.tensor(weights[name]))
+            copy_into(tensor, weights[name])
 
     def evaluate(self, fields: Fields) -> tuple[Array, Array | None]:
         """`forward`, on arrays."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,13 @@ def upload(array: Array, device: torch.device) -> Tensor:
     """The copy goes on while the host prepares and queues the work that follows it."""
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def copy_into(tensor: Tensor, array: Array) -> None:
+    if tensor.is_cpu:
+        np.copyto(tensor.numpy(), array)
+    else:
+        tensor.copy_(torch.tensor(array))
 
 
 def download(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
