@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from asyncrl import DQN, PPO, Limits, Rank, Ray, SettingsError, Trainer
+from asyncrl.learning.colleague import portions
 from asyncrl.wire.codec import Message
 from asyncrl.wire.socket import Socket
 from asyncrl.wire.uplink import Uplink
@@ -80,6 +81,17 @@ async def test_two_learners_share_one_loops_steps_outlive_a_death_and_hand_an_ac
         assert (stats.steps, balances(stats)) == (census.steps + 20, True)
         assert stats.policy_version < 1_000_100
     assert not left()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_portions_make_a_batch_and_take_from_the_learner_that_holds_least(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(200):
+        held = rng.permutation([2000, *rng.choice([0, 1, 2, 50, 900], 3)]).tolist()
+        each = np.array(portions(held, steps := int(rng.integers(2, 2001))))
+        assert (each.sum(), (each <= held).all()) == (steps, True)
+        assert np.abs(each - np.array(held) * steps / sum(held)).max() < 1
+        assert each[np.array(held) == min(filter(None, held))].any()
 
 
 SCRIPT = """

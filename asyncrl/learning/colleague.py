@@ -43,6 +43,16 @@ class Status(NamedTuple):
     door: str
 
 
+def portions(held: list[int], steps: int) -> list[int]:
+    """What rounding leaves goes to those that hold least, or their last steps would never go."""
+    whole = sum(held)
+    each = [own * steps // whole for own in held]
+    rounded_down = [rank for rank, own in enumerate(held) if own * steps % whole]
+    for rank in sorted(rounded_down, key=held.__getitem__)[: steps - sum(each)]:
+        each[rank] += 1
+    return each
+
+
 class Colleague(Learner):
     """It meets the others all the time, and changes weights and versions only at a meeting."""
 
@@ -248,9 +258,8 @@ class Colleague(Learner):
         ready, size = sum(status.ready for status in statuses), statuses[0].batch_size
         if ready < (LEAST_BATCH if any(status.is_overdue for status in statuses) else size):
             return
-        steps, rank = min(ready, size), self._seat.rank
-        before = sum(status.ready for status in statuses[:rank])
-        own = (before + statuses[rank].ready) * steps // ready - before * steps // ready
+        steps = min(ready, size)
+        own = portions([status.ready for status in statuses], steps)[self._seat.rank]
         self._elsewhere = self._elsewhere[0], self._elsewhere[1] - (steps - own)
         segments, new = self._intake.take(own) if own else (None, 0)
         trained = self._trainee.trained_steps

@@ -226,6 +226,7 @@ class Learner(PolicyWorker):
         started, self._due = time.perf_counter(), math.inf
         with self._trainee.profiler.update():
             yield
+        self._policy_lag = 0.0  # for one of several that had no steps to give
         if segments is not None:
             versions = np.maximum(segments.version, self._first_version)
             self._policy_lag = self._version - float(versions.mean())
