@@ -26,6 +26,7 @@ async def test_it_learns_in_an_actor_process_and_a_chat_agent_shows_that(device,
     algorithm = GRPO(learning_rate=3e-3, max_new_tokens=6)
     async with Trainer(task, algorithm, model=base, run_dir=run, device=device, seed=0) as trainer:
         before = await trainer.evaluate(16, env=held_out)
+        await trainer.run(steps=1280)  # the first weights to pass its own rows may fail on others
         stats = await trainer.run(until_return=0.95, steps=10_000)
         after = await trainer.evaluate(16, env=held_out)
         reply = await trainer.chat("try 1", max_new_tokens=6)
