@@ -12,6 +12,7 @@ from asyncrl import Model
 from asyncrl.envs.spaces import Spaces
 from asyncrl.models.actor_critic import ActorCritic
 from asyncrl.models.checkpoint import Checkpoint
+from tests import warm
 from tests.batches import batch_of, pack
 
 torch.set_num_threads(1)
@@ -20,6 +21,17 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    warm.start_server()
+
+
+@pytest.fixture(autouse=True)
+def warm_children(request, monkeypatch):
+    if not request.node.get_closest_marker("cold"):
+        monkeypatch.setattr("asyncrl.cluster.spawn._spawn", warm.spawn)
 
 
 @pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])

@@ -175,6 +175,7 @@ async def test_an_update_that_diverges_is_undone(tmp_path):
     assert asyncrl.load(tmp_path).weights["inputs.moments.0.count"] == stats.trained_steps > 500
 
 
+@pytest.mark.cold
 async def test_a_dead_actor_process_is_an_error(tmp_path, leftovers):
     left = leftovers()
 
@@ -190,6 +191,7 @@ async def test_a_dead_actor_process_is_an_error(tmp_path, leftovers):
     assert not left()
 
 
+@pytest.mark.cold
 async def test_a_dead_learner_is_an_error_and_its_last_weights_are_saved(tmp_path, leftovers):
     left = leftovers()
     async with Trainer(lambda: Slow(Counter()), QUICK, run_dir=tmp_path, **UNSUPERVISED) as trainer:
@@ -204,6 +206,7 @@ async def test_a_dead_learner_is_an_error_and_its_last_weights_are_saved(tmp_pat
     assert not left()
 
 
+@pytest.mark.cold
 async def test_an_env_call_that_hangs_is_an_error_that_shows_where(tmp_path, leftovers):
     left = leftovers()
     options = {"limits": Limits(unresponsive=0.5), "run_dir": tmp_path, "actors": 4, **UNSUPERVISED}
@@ -228,6 +231,7 @@ async def test_many_slow_calls_in_a_row_are_not_a_hang():
         assert (await trainer.run(steps=1)).updates == 1
 
 
+@pytest.mark.cold
 async def test_a_run_can_be_cancelled_although_its_learner_is_frozen(tmp_path, leftovers):
     left = leftovers()
     options = {"limits": Limits(grace=0, unresponsive=0.5), "run_dir": tmp_path}

@@ -23,6 +23,7 @@ async def cancel_repeatedly(task):
     assert task.cancelled()
 
 
+@pytest.mark.cold
 def test_cancelling_the_start_leaves_nothing(run_loop, leftovers):
     census = Census()
 
@@ -79,6 +80,7 @@ def test_cancelling_any_call_leaves_a_trainer_that_works(run_loop, processes, le
     assert {path.name for path in (tmp_path / "run").iterdir()} == kept
 
 
+@pytest.mark.cold
 async def test_cancelling_a_run_and_then_its_cleanup_still_saves(leftovers, tmp_path):
     census, left = Census(), leftovers()
     trainer = Trainer(lambda: Slow(Counter(census)), QUICK, run_dir=tmp_path)
@@ -96,6 +98,7 @@ async def test_cancelling_a_run_and_then_its_cleanup_still_saves(leftovers, tmp_
     assert asyncrl.load(tmp_path).weights["inputs.moments.0.count"] == trainer.stats().trained_steps
 
 
+@pytest.mark.cold
 async def test_it_can_be_closed_from_another_task_with_calls_under_way(leftovers, tmp_path):
     left = leftovers()
     trainer = Trainer(lambda: Slow(Counter(length=10**5)), QUICK, run_dir=tmp_path)

@@ -41,6 +41,7 @@ async def visit(end, name, address, is_done, hears=lambda message: True):
     return listed
 
 
+@pytest.mark.cold
 async def test_two_learners_share_one_loops_steps_outlive_a_death_and_hand_an_actor_over(leftovers):
     left, census = leftovers(), Census()
     options = {"actors": 8, "processes": 0, "learners": 2, "transport": "tcp"}

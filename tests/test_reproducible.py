@@ -53,6 +53,7 @@ async def test_what_depends_on_timing_is_refused():
             await trainer.run(seconds=1)
 
 
+@pytest.mark.cold
 async def test_cpus_size_a_trainer_and_can_pin_it():
     me = psutil.Process()
     own, before = me.cpu_affinity(), set(me.children())

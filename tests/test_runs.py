@@ -250,11 +250,13 @@ async def test_an_endless_episode_takes_no_more_memory_as_it_goes_on():
         return TransformObservation(Counter(length=10**9), lambda x: x.repeat(85), wide)
 
     me, model = psutil.Process(), Model(memory="gru", memory_size=8, hidden=())
-    before, algorithm = set(me.children()), IMPALA(rollout_length=4, batch_size=256)
+    before, algorithm = set(me.children(recursive=True)), IMPALA(rollout_length=4, batch_size=256)
     options = {"model": model, "processes": 1, "envs_per_actor": 64}
     async with Trainer(make, algorithm, **options) as trainer:
         sizes = []
         for steps in (10_000, 30_000):  # the second brings 60 MB of observations
             await trainer.run(steps=steps)
-            sizes.append(sum(child.memory_info().rss for child in set(me.children()) - before))
+            sizes.append(
+                sum(child.memory_info().rss for child in set(me.children(recursive=True)) - before)
+            )
     assert sizes[1] - sizes[0] < 20e6

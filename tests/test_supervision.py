@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 import signal
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,10 +26,16 @@ def _short_backoff(monkeypatch):
     monkeypatch.setattr(Supervision, "backoff", staticmethod(lambda failures: 0.01))
 
 
+def command(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
+
+
 def children():
     """The learner, and the actor processes, which have a lower priority."""
     me = psutil.Process()
-    alive = [child for child in me.children() if child.status() != psutil.STATUS_ZOMBIE]
+    alive = [child for child in me.children() if "asyncrl.cluster.child" in command(child)]
     return [c for c in alive if c.nice() == me.nice()], [c for c in alive if c.nice() > me.nice()]
 
 
@@ -106,6 +112,7 @@ async def test_a_process_that_keeps_dying_is_given_up(leftovers, monkeypatch):
     assert not left()
 
 
+@pytest.mark.cold
 async def test_a_run_can_end_while_a_replacement_waits_for_room(monkeypatch):
     room = asyncio.Event()
 
@@ -128,6 +135,7 @@ async def test_a_run_can_end_while_a_replacement_waits_for_room(monkeypatch):
         assert (trainer.stats().actors, trainer.stats().restarts) == (4, 1)
 
 
+@pytest.mark.cold
 async def test_a_new_actor_process_has_its_actors_and_options_and_is_soon_at_work(leftovers):
     class Configured(Counter):
         def reset(self, *, seed=None, options=None):
@@ -169,6 +177,7 @@ class Bookkeeper(PPO):
 
 
 @pytest.mark.parametrize("transport", ["ipc", "tcp"])
+@pytest.mark.cold
 async def test_through_kills_and_freezes_no_step_is_trained_on_twice(
     transport, tmp_path, leftovers
 ):

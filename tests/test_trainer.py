@@ -13,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 import asyncrl
 from asyncrl import PPO, Limits, SettingsError, Trainer, UsageError
+from asyncrl.models.policy import Policy
 from tests.toys import Census, Counter, Slow, balances, until
 
 QUICK = PPO(batch_size=256, epochs=1)
@@ -95,6 +96,15 @@ async def test_limits_count_from_each_call_and_envs_pause_between_calls():
         assert timed.mean_return is None
         assert timed.update_seconds > 0
         assert set(timed.metrics) >= {"entropy", "value_loss"}
+
+
+async def test_envs_whose_actions_are_being_computed_as_a_run_ends_are_waited_for(monkeypatch):
+    census, forward = Census(), Policy.forward
+    monkeypatch.setattr(Policy, "forward", lambda *given: time.sleep(0.2) or forward(*given))
+    async with Trainer(lambda: Slow(Counter(census)), QUICK, actors=4) as trainer:
+        stats = await trainer.run(seconds=0.3)
+        await asyncio.sleep(0.3)
+        assert stats.steps == census.steps > 0
 
 
 async def test_a_step_that_outlasts_its_run_is_counted_in_the_next():

@@ -15,6 +15,7 @@ from tests.toys import Counter, balances
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.cold
 async def test_a_learner_answers_for_itself_until_it_is_shut_down(device, tmp_path, leftovers):
     left, options = leftovers(), {"processes": 0, "device": device}
     model = asyncrl.Model(hidden=(2048, 2048))

@@ -45,6 +45,7 @@ class Dispatcher:
         self._rows: Array = np.zeros((0, width), int)  # of each slot
         self._wakeup: asyncio.Future[None] | None = None
         self.running = False
+        self.is_deciding = False  # for actors that will step, even if it has stopped running since
         self.busy_seconds = 0.0
         self.blocked_seconds = 0.0  # running, but without credit
 
@@ -110,7 +111,9 @@ class Dispatcher:
         board, recorder = self._collector.board, self._collector.recorder
         observations = board.observation.take(rows, 0)
         fields = board.layout.split(observations)
+        self.is_deciding = True
         result = await self._runner.run(fields, len(rows), streams=recorder.stream[rows])
+        self.is_deciding = False
         if result.state is not None:
             # An actor may have left during the forward pass, and another taken its rows.
             stayed = np.repeat([not request.done() for request in requests], self._width)

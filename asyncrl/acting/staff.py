@@ -67,7 +67,7 @@ class Staff:
 
     async def wait_until_idle(self) -> None:
         for actor in list(self._by_slot.values()):
-            while not (actor.is_idle or self.fatal):
+            while (self._dispatcher.is_deciding or not actor.is_idle) and not self.fatal:
                 await anyio.sleep(0.001)
 
     def sort(self, failing_last: bool) -> list[int]:

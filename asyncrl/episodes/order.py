@@ -1,13 +1,18 @@
 """The order in which decisions go to the learner."""
 
+import math
+from array import array
 from collections import deque
 from typing import Generic, TypeVar
 
 import numpy as np
 
+from asyncrl.arrays import Array
+
 T = TypeVar("T")
 
 PER_STRAGGLER = FEW = 16
+LARGEST_EXPONENT = 600  # sums of such powers are still finite
 
 
 class Order(Generic[T]):
@@ -16,17 +21,23 @@ class Order(Generic[T]):
     Otherwise a shop would train on its sales for a whole `ttl` before it heard of anyone who
     didn't buy. So that idle episodes hold nobody up, a run of decisions may pass with one in 16
     still open, or if at most 16 in all have then been overtaken.
+
+    The share must also hold with each decision weighed by one over its probability. By count
+    alone, every failure of a rare action could be overtaken while its successes went on.
     """
 
     def __init__(self) -> None:
         self.passed = 0  # every serial number below this
         self._is_open = bytearray()
+        self._weights = array("d")
         self._owners: deque[T] = deque()
         self._overtaken = 0  # passed, and still open
         self._may_advance = False
 
-    def join(self, owner: T) -> int:
-        """The serial number of a new, open decision."""
+    def join(self, owner: T, log_prob: float) -> int:
+        """The serial number of a new, open decision. `log_prob` is NaN if it wasn't drawn."""
+        surprise = 0.0 if math.isnan(log_prob) else -log_prob
+        self._weights.append(math.exp(min(surprise, LARGEST_EXPONENT)))
         self._is_open.append(True)
         self._owners.append(owner)
         return self.passed + len(self._owners) - 1
@@ -43,11 +54,19 @@ class Order(Generic[T]):
         if not self._may_advance:
             return []
         self._may_advance = False
-        stragglers = np.frombuffer(bytes(self._is_open), np.uint8).cumsum(dtype=np.int64)
+        is_open = np.frombuffer(bytes(self._is_open), np.uint8)
+        stragglers = is_open.cumsum(dtype=np.int64)
         are_rare = stragglers * PER_STRAGGLER <= np.arange(1, len(stragglers) + 1)
-        (ends,) = (are_rare | (stragglers + self._overtaken <= FEW)).nonzero()
-        count = int(ends[-1]) + 1 if len(ends) else 0
+        reach = _end_of_last(are_rare)
+        weights = np.array(self._weights[:reach])
+        are_rare[:reach] &= (weights * is_open[:reach]).cumsum() * PER_STRAGGLER <= weights.cumsum()
+        count = _end_of_last(are_rare | (stragglers + self._overtaken <= FEW))
         self._overtaken += int(stragglers[count - 1]) if count else 0
         self.passed += count
-        del self._is_open[:count]
+        del self._is_open[:count], self._weights[:count]
         return [self._owners.popleft() for _ in range(count)]
+
+
+def _end_of_last(flags: Array) -> int:
+    (places,) = flags.nonzero()
+    return int(places[-1]) + 1 if len(places) else 0

@@ -97,7 +97,7 @@ class Story:
         self.review()
 
     def hold(self, step: Step) -> None:
-        step.serial = self._books.order.join(self)
+        step.serial = self._books.order.join(self, step.log_prob)
         self.held.append(step)
         self._books.held += 1
         self._books.holding.add(self)

@@ -1,6 +1,7 @@
 """What an application's calls come to, as the learner receives it."""
 
 import asyncio
+import math
 import random
 from collections import Counter
 
@@ -217,23 +218,40 @@ async def test_quick_outcomes_wait_for_slow_ones_but_not_for_one_idle_episode(po
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_order_passes_the_longest_run_with_few_enough_stragglers(seed):
-    rng, order, is_open = random.Random(seed), Order(), []
+    def are_rare(weights, first, end):
+        run = list(zip(weights[first:end], is_open[first:end], strict=True))
+        return sum(w for w, flag in run if flag) * PER_STRAGGLER <= sum(w for w, _ in run)
+
+    rng, order, is_open, weights = random.Random(seed), Order(), [], []
     for _ in range(1000):
         if rng.random() < 0.52 or not any(is_open):
-            assert order.join(len(is_open)) == len(is_open)
+            weights.append(math.exp(surprise := rng.expovariate(1)))
+            assert order.join(len(is_open), -surprise) == len(is_open)
             is_open.append(True)
             continue
         waiting = [serial for serial, flag in enumerate(is_open) if flag]
         is_open[serial := rng.choice(waiting)] = False
         order.settle(serial)
         first = order.passed
-        ends = range(first, len(is_open) + 1)
+        ends, ones = range(first, len(is_open) + 1), [1] * len(is_open)
         end = max(
             e
             for e in ends
-            if sum(is_open[first:e]) * PER_STRAGGLER <= e - first or sum(is_open[:e]) <= FEW
+            if (are_rare(ones, first, e) and are_rare(weights, first, e)) or sum(is_open[:e]) <= FEW
         )
         assert order.advance() == list(range(first, end))
+
+
+@pytest.mark.parametrize("whose", ["anyone's", "a rare action's"])
+def test_idle_decisions_are_overtaken_unless_they_are_a_rare_actions_failures(whose):
+    rng, order, passed = random.Random(0), Order(), 0
+    for _ in range(10_000):
+        is_rare = rng.random() < 0.03
+        serial = order.join(None, math.log(0.03 if is_rare else 0.97))
+        if rng.random() >= (0.024 if whose == "anyone's" else 0.8 * is_rare):
+            order.settle(serial)
+        passed += len(order.advance())
+    assert passed > 9000 if whose == "anyone's" else passed < 2 * FEW / 0.024
 
 
 @pytest.mark.parametrize("seed", range(8))

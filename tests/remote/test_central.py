@@ -47,7 +47,7 @@ async def test_dqn_explores_as_the_server_says_and_it_is_replaced_if_it_dies(lef
         stats = await trainer.run(steps=3000)
         greedy = await trainer.evaluate(100)
         assert stats.mean_return == pytest.approx(greedy.mean_return, rel=0.25)
-        for child in me.children():
+        for child in me.children(recursive=True):
             if any(socket.laddr.endswith("/policy") for socket in child.net_connections("unix")):
                 child.kill()
         assert (await trainer.run(steps=1000)).restarts == 1
