@@ -1,92 +1,72 @@
-"""Measure asyncrl and its peers on the same work, and print a Markdown table."""
+"""Measure asyncrl and its peers on the same work, and write a table and plots."""
 
 import argparse
-import json
-import math
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from benchmarks import table
-from benchmarks.libraries import LIBRARIES, Library
-from benchmarks.measures import Result
-from benchmarks.process import Run, RunFailed
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks import comparison
+from benchmarks.cluster import weights
+from benchmarks.findings import Findings, Options, markdown, publish
+from benchmarks.language import comparison as language
+from benchmarks.libraries import LIBRARIES
+from benchmarks.scores import GROWTH, SCORES
+from benchmarks.serving import comparison as serving
+from benchmarks.workloads import ON_A_GPU, SPEED, Workload
+
+HERE = Path(__file__).parent
+Parts = dict[str, Callable[[Options], Findings]]
+
+
+def parts_of(workloads: tuple[Workload, ...]) -> Parts:
+    return {
+        name: partial(comparison.compare, [each for each in workloads if each.name == name])
+        for name in dict.fromkeys(workload.name for workload in workloads)
+    }
+
+
+OTHERS: Parts = {"W6": serving.compare, "W7": weights.compare, "W8": language.compare}
+GROUPS = {
+    "speed": parts_of(SPEED) | OTHERS,
+    "gpu": parts_of(ON_A_GPU),
+    "scores": parts_of(SCORES),
+    "growth": parts_of(GROWTH),
+}
+PARTS = {name: part for group in GROUPS.values() for name, part in group.items()}
 
 
 def parse_arguments() -> argparse.Namespace:
-    workloads = list(dict.fromkeys(workload.name for workload in WORKLOADS))
+    known = ", ".join(dict.fromkeys([*GROUPS, *PARTS]))
     libraries = [library.name for library in LIBRARIES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", default=workloads, metavar="WORKLOAD", help=", ".join(workloads))
-    add("--repeats", type=int, help="seeds for each (default 3; W2 and learning 5; W3d 1)")
-    add("--libraries", nargs="+", choices=libraries, default=libraries)
-    add("--venvs", type=Path, default=Path(__file__).parent / ".venvs", help="the peers' venvs")
+    add("names", nargs="*", metavar="NAME", help=f"{known} (default: speed, and with cuda, gpu)")
+    add("--repeats", type=int, help="seeds for each (default: most have 3)")
+    add("--libraries", nargs="+", choices=libraries, default=libraries, help="not for W6 to W8")
+    add("--venvs", type=Path, default=HERE / ".venvs", help="the peers' venvs")
     add("--device", choices=["cpu", "cuda"], default="cpu")
-    add("--json", type=Path, metavar="FILE", help="also write every run's result here")
+    add("--out", type=Path, default=HERE / "results", help="the folder that results are added to")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.workloads if name not in workloads]:
-        parser.error(f"no workload {unknown[0]}; choose from {', '.join(workloads)}")
+    if unknown := [name for name in arguments.names if name not in GROUPS | PARTS]:
+        parser.error(f"there is no {unknown[0]}; choose from {known}")
     if arguments.repeats is not None and arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     return arguments
 
 
-def measure(workload: Workload, arguments: argparse.Namespace) -> tuple[table.Results, int]:
-    """Return the results and the count of failed runs. Libraries alternate, to share any drift."""
-    libraries = [library for library in workload.jobs if library.name in arguments.libraries]
-    results: table.Results = {}
-    failures = 0
-    for seed in range(arguments.repeats or workload.repeats):
-        for library in libraries:
-            try:
-                result = run_once(workload, library, seed, arguments)
-            except RunFailed as error:
-                failures += 1
-                outcome = f"FAILED: {error}"
-            else:
-                results.setdefault(library, []).append(result)
-                outcome = table.describe(workload.measure, result)
-            print(f"{workload.title} | {library.title}, seed {seed} | {outcome}", file=sys.stderr)
-    return results, failures
-
-
-def run_once(
-    workload: Workload, library: Library, seed: int, arguments: argparse.Namespace
-) -> Result:
-    job = replace(workload.jobs[library], seed=seed, device=arguments.device)
-    python = library.interpreter(arguments.venvs)
-    with Run(python, library.runner, workload.measure.prepare(job)) as run:
-        return workload.measure.take(run)
-
-
-def write_json(path: Path, measured: Sequence[tuple[Workload, table.Results]]) -> None:
-    runs = [
-        {"workload": workload.title, "library": library.title, "unit": workload.measure.unit}
-        | {name: x if math.isfinite(x) else None for name, x in asdict(result).items()}
-        for workload, results in measured
-        for library, library_results in results.items()
-        for result in library_results
-    ]
-    path.write_text(json.dumps(runs, indent=2) + "\n")
-
-
 def main() -> None:
-    arguments = parse_arguments()
-    measured = []
-    failures = 0
-    for workload in WORKLOADS:
-        if workload.name in arguments.workloads:
-            results, failed = measure(workload, arguments)
-            measured.append((workload, results))
-            failures += failed
-            if arguments.json:
-                write_json(arguments.json, measured)
-    print(table.render(measured))
-    if failures:
-        sys.exit(f"{failures} run(s) failed and are left out of the table.")
+    given = parse_arguments()
+    options = Options(given.venvs, given.libraries, given.device, given.repeats)
+    names = given.names or ["speed", *["gpu"] * (given.device == "cuda")]
+    found = []
+    for name in dict.fromkeys(part for each in names for part in GROUPS.get(each, [each])):
+        found.append(PARTS[name](options))
+        found[-1].save(given.out, name)
+    publish(given.out, PARTS)
+    print(f"{markdown(found)}\nThe table and the plots are in {given.out}")
+    if failures := sum(each.failures for each in found):
+        sys.exit(f"{failures} run(s) failed and are left out.")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import time
 from collections.abc import Awaitable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,18 +12,29 @@ import gymnasium as gym
 import numpy as np
 import uvloop
 
+from benchmarks.job import Job
+
 MEDIAN_LATENCY = 0.010
 LATENCY_SIGMA = 1.0
 MEAN_LATENCY = MEDIAN_LATENCY * math.exp(LATENCY_SIGMA**2 / 2)
 
-# Each side gets the kind of integer that its Gymnasium checks faster.
-INT_ACTIONS = gym.__version__.startswith("0.")
+IS_OLD_GYMNASIUM = gym.__version__.startswith("0.")
 
 
 DICT_CARTPOLE, BLIND_CARTPOLE, PONG = "Dict CartPole", "CartPole without velocities", "ALE/Pong-v5"
+WIDE_CARTPOLE = "CartPole seen through {} sensors"
+SPREAD, SPREAD_AGENTS = "MPE simple_spread", 3
 
 
-def make_env(env_id: str) -> gym.Env:
+def make_env(env_id: str) -> Any:
+    if env_id == SPREAD:
+        from mpe2 import simple_spread_v3
+
+        return simple_spread_v3.parallel_env(N=SPREAD_AGENTS)
+    if wide := re.fullmatch(WIDE_CARTPOLE.format(r"(\d+)"), env_id):
+        sensors = np.random.default_rng(0).standard_normal((4, int(wide[1])), np.float32)
+        space = gym.spaces.Box(-np.inf, np.inf, sensors.shape[1:])
+        return gym.wrappers.TransformObservation(make_env("CartPole-v1"), sensors.T.dot, space)
     if env_id == DICT_CARTPOLE:
         part = gym.spaces.Box(-np.inf, np.inf, (2,))
         return gym.wrappers.TransformObservation(
@@ -93,9 +105,9 @@ class EnvBatch:
         return _stacked([env.reset(seed=seed + i)[0] for i, env in enumerate(self._envs)])
 
     def step(self, actions: np.ndarray) -> Steps:
-        pairs = zip(
-            self._slow_envs or self._envs, actions.tolist() if INT_ACTIONS else actions, strict=True
-        )
+        # Each side gets the kind of integer that its Gymnasium checks faster.
+        given = actions.tolist() if IS_OLD_GYMNASIUM else actions
+        pairs = zip(self._slow_envs or self._envs, given, strict=True)
         if self._threads is None:
             results: list[Any] = [env.step(action) for env, action in pairs]
         else:
@@ -114,6 +126,65 @@ class EnvBatch:
 
     def close(self) -> None:
         self._loop.close()
+
+
+class NativeBatch:
+    """Gymnasium's CartPole in numpy. The step after an episode's end is its reset."""
+
+    def __init__(self, env_id: str, size: int) -> None:
+        self._env = gym.make_vec(
+            env_id, size, "custom" if IS_OLD_GYMNASIUM else "vector_entry_point"
+        )
+        self.observation_space = self._env.single_observation_space
+        self.action_space = self._env.single_action_space
+        self.close = self._env.close
+
+    def reset(self, seed: int) -> np.ndarray:
+        return self._env.reset(seed=seed)[0]
+
+    def step(self, actions: np.ndarray) -> Steps:
+        observations, rewards, terminated, truncated, _ = self._env.step(actions)
+        ended = np.flatnonzero(terminated | truncated).tolist()
+        return Steps(
+            observations, rewards, terminated, truncated, {i: observations[i] for i in ended}
+        )
+
+
+class TeamBatch:
+    """Multi-agent envs whose agents end together. Each agent is a row, and all share a policy."""
+
+    def __init__(self, env_id: str, size: int) -> None:
+        self._envs = [make_env(env_id) for _ in range(size // SPREAD_AGENTS)]
+        self._agents = self._envs[0].possible_agents
+        self.observation_space = self._envs[0].observation_space(self._agents[0])
+        self.action_space = self._envs[0].action_space(self._agents[0])
+
+    def reset(self, seed: int) -> np.ndarray:
+        return self._rows(env.reset(seed=seed + i)[0] for i, env in enumerate(self._envs))
+
+    def step(self, actions: np.ndarray) -> Steps:
+        teams = zip(self._envs, actions.reshape(len(self._envs), -1), strict=True)
+        results = [env.step(dict(zip(self._agents, own, strict=True)))[:4] for env, own in teams]
+        reached, rewards, terminated, truncated = map(self._rows, zip(*results, strict=True))
+        following = self._rows(
+            result[0] if env.agents else env.reset()[0]
+            for env, result in zip(self._envs, results, strict=True)
+        )
+        final = {i: reached[i] for i in np.flatnonzero(terminated | truncated).tolist()}
+        return Steps(following, rewards.astype(np.float32), terminated, truncated, final)
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _rows(self, teams: Iterable[dict]) -> np.ndarray:
+        return np.array([team[agent] for team in teams for agent in self._agents])
+
+
+def batch_for(job: Job) -> EnvBatch | NativeBatch | TeamBatch:
+    if job.native or job.env_id == SPREAD:
+        return (NativeBatch if job.native else TeamBatch)(job.env_id, job.envs)
+    return EnvBatch(job.env_id, job.envs, job.slow, job.threaded)
 
 
 def _step_slowly(pair: tuple[gym.Env, Any], latency: float) -> tuple:

@@ -15,8 +15,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         commands = [
             "pytest -m cuda",
-            "benchmarks W9 --device cuda",
-            "benchmarks.language --device cuda",
+            "benchmarks W9 W8 --device cuda",
             f"asyncrl train {PONG} --device cuda --steps 5000000 --run-dir {folder}",
         ]
         failed = [own for own in commands if subprocess.call([sys.executable, "-m", *own.split()])]

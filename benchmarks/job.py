@@ -13,6 +13,7 @@ class Job:
     env_id: str = "CartPole-v1"
     envs: int | None = None
     slow: bool = False
+    native: bool = False  # the envs are rows of the id's own vector env
     rollout_length: int | None = None
     batch_size: int | None = None
     minibatch_size: int | None = None
@@ -26,6 +27,7 @@ class Job:
 
     # asyncrl only.
     processes: int | None = None  # of actors
+    actors: int | None = None  # by default one per process, or per slow env
     hidden: list[int] | None = None
     uvloop: bool = True
     until_return: float | None = None
@@ -34,9 +36,9 @@ class Job:
     # Peers only.
     normalize_observations: bool = False
     anneal_steps: int | None = None  # SB3: the learning rate and clip range fall to 0 over these
-    threads: int = 1  # SB3: torch's
+    threads: int = 1  # torch's
     threaded: bool = False  # SB3: slow envs wait in a thread each, not in coroutines
-    workers: int = 1  # Sample Factory: processes that share the envs
+    workers: int = 1  # Sample Factory and RLlib: processes that share the envs
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

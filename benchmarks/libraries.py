@@ -7,6 +7,17 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+# Ray looks for addresses beyond the machine, so it gets a network that has none.
+ISOLATED = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "-",
+]
+
 
 @dataclass(frozen=True)
 class Library:
@@ -14,8 +25,14 @@ class Library:
     title: str
     runner: str
     requirements: tuple[str, ...] = ()
+    is_isolated: bool = False
 
-    def interpreter(self, venvs: Path) -> Path:
+    def command(self, venvs: Path, package: str) -> list[str]:
+        """What starts its runner in that package."""
+        python = str(self._interpreter(venvs))
+        return [*ISOLATED * self.is_isolated, python, "-m", f"{package}.{self.runner}"]
+
+    def _interpreter(self, venvs: Path) -> Path:
         """This interpreter for asyncrl. For a peer, that of its venv, made first if need be."""
         if not self.requirements:
             return Path(sys.executable)
@@ -39,6 +56,8 @@ class Library:
 
 ASYNCRL = Library("asyncrl", "asyncrl", "run_asyncrl")
 ASYNCRL_GUEST = Library("asyncrl", "asyncrl, on the caller's loop", "run_asyncrl")
+ASYNCRL_AGENT = Library("asyncrl", "asyncrl, PPOAgent", "run_agent")
+ASYNCRL_CLI = Library("asyncrl", "asyncrl, command line", "run_cli")
 SB3 = Library(
     "sb3",
     "SB3",
@@ -49,9 +68,12 @@ SB3 = Library(
         "ale-py",
         "opencv-python-headless",
         "gymnasium[mujoco]",
+        "mpe2",
     ),
 )
 SAMPLE_FACTORY = Library(
     "sf", "Sample Factory", "run_sample_factory", ("sample-factory==2.1.1", "numpy<2")
 )
-LIBRARIES = (ASYNCRL, SB3, SAMPLE_FACTORY)
+TORCHRL = Library("torchrl", "TorchRL", "run_torchrl", ("torchrl==0.15.0", "gymnasium"))
+RLLIB = Library("rllib", "RLlib", "run_rllib", ("ray[rllib]==2.61.0",), is_isolated=True)
+LIBRARIES = (ASYNCRL, SB3, SAMPLE_FACTORY, TORCHRL, RLLIB)

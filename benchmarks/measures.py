@@ -12,6 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from benchmarks.job import Job
+from benchmarks.plots import Curve
 from benchmarks.process import Run, RunFailed
 from benchmarks.scoring import TASKS, score, solves
 
@@ -28,16 +29,19 @@ class Result:
     solved_after: float = math.inf
     median_lateness: float = math.nan
     max_lateness: float = math.nan
+    curve: Curve = ()
 
 
 class Measure(ABC):
     unit: ClassVar[str]
-    higher_is_better: ClassVar[bool] = False
     is_speed: ClassVar[bool] = True
 
-    @abstractmethod
     def prepare(self, job: Job) -> Job:
         """Ask the runner for what this measure needs."""
+        return job
+
+    def speed(self, value: float) -> float:
+        return 1 / value
 
     @abstractmethod
     def take(self, run: Run) -> Result:
@@ -58,10 +62,12 @@ class Throughput(Measure):
 
     seconds: float = 8.0
     unit = "steps/s"
-    higher_is_better = True
 
     def prepare(self, job: Job) -> Job:
         return replace(job, snapshot_interval=1.0)
+
+    def speed(self, value: float) -> float:
+        return value
 
     def take(self, run: Run) -> Result:
         rate = _rate(run, self.seconds)
@@ -86,7 +92,7 @@ class TrainingThroughput(Throughput):
 
     def take(self, run: Run) -> Result:
         rate = _rate(run, self.seconds)
-        return Result(rate, run.peak_bytes, float(run.folder.return_file.read_text()))
+        return Result(rate, run.peak_bytes, run.folder.returns()[-1][2])
 
     def notes(self, results: Sequence[Result]) -> str:
         return f"training return {median(r.score for r in results):.0f}"
@@ -104,14 +110,12 @@ class FinalScore(Measure):
     unit = "return"
     is_speed = False
 
-    def prepare(self, job: Job) -> Job:
-        return job
-
     def take(self, run: Run) -> Result:
         run.wait(math.inf)
         [(at, last)] = run.folder.snapshots()
-        training = float(run.folder.return_file.read_text())
-        return Result(score(last, run.job.env_id), run.peak_bytes, training, run.age(at))
+        curve = [(run.age(when), *rest) for when, *rest in run.folder.returns()]
+        greedy = score(last, run.job.env_id)
+        return Result(greedy, run.peak_bytes, curve[-1][2], run.age(at), curve=curve)
 
     def format(self, value: float) -> str:
         return f"{value:,.0f}"
@@ -122,6 +126,23 @@ class FinalScore(Measure):
             f"training return {fmean(r.score for r in results):,.1f}; "
             f"{median(r.solved_after for r in results):.0f} s"
         )
+
+
+class Duration(Measure):
+    """Seconds from process start until a number of steps are trained on and the policy is saved."""
+
+    unit = "s"
+
+    def take(self, run: Run) -> Result:
+        run.wait(math.inf)
+        [(at, last)] = run.folder.snapshots()
+        return Result(run.age(at), run.peak_bytes, score(last, run.job.env_id))
+
+    def format(self, value: float) -> str:
+        return f"{value:.1f}"
+
+    def notes(self, results: Sequence[Result]) -> str:
+        return f"final score {median(r.score for r in results):.0f}"
 
 
 @dataclass(frozen=True)
@@ -139,6 +160,9 @@ class TimeToScore(Measure):
 
     def prepare(self, job: Job) -> Job:
         return replace(job, snapshot_interval=self.snapshot_interval)
+
+    def speed(self, value: float) -> float:
+        return 1 / min(value, self.cap)
 
     def take(self, run: Run) -> Result:
         seconds, scored, more = math.inf, 0, True

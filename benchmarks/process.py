@@ -27,10 +27,10 @@ class RunFailed(Exception):
 class Run:
     """One runner, in a fresh process and a temporary folder that last as long as the `with`."""
 
-    def __init__(self, python: Path, runner: str, job: Job) -> None:
+    def __init__(self, command: list[str], job: Job) -> None:
         self.job = job
         self.peak_bytes = 0
-        self._command = [str(python), "-m", f"benchmarks.runners.{runner}", job.to_json()]
+        self._command = [*command, job.to_json()]
         self._pauses: list[tuple[float, float]] = []
         self._next_memory_sample = 0.0
 

@@ -26,8 +26,8 @@ class RunFolder:
         return self.path / "lateness.npy"
 
     @property
-    def return_file(self) -> Path:
-        return self.path / "return.txt"
+    def returns_file(self) -> Path:
+        return self.path / "returns.txt"
 
     @property
     def stop_file(self) -> Path:
@@ -41,6 +41,11 @@ class RunFolder:
         """Times and totals: of trained steps, or for a replay algorithm, of updates."""
         rows = map(str.split, self.progress_file.read_text().splitlines())
         return [(float(at), int(steps)) for at, steps in rows]
+
+    def returns(self) -> list[tuple[float, int, float]]:
+        """Times, trained steps and the mean return of the last 100 training episodes."""
+        rows = map(str.split, self.returns_file.read_text().splitlines())
+        return [(float(at), int(steps), float(mean)) for at, steps, mean in rows]
 
     def snapshots(self) -> list[tuple[float, Path]]:
         """The time and the file of each snapshot, oldest first."""
@@ -77,9 +82,11 @@ class Recorder:
         interval = self.job.snapshot_interval
         return interval is not None and now - self._last_snapshot >= interval
 
-    def finish(self, mean_return: float | None) -> None:
-        """Note the mean return of the last 100 training episodes."""
-        self.folder.return_file.write_text("nan" if mean_return is None else str(mean_return))
+    def note_return(self, steps: int, mean_return: float | None) -> None:
+        """Every runner does this at its end."""
+        mean = "nan" if mean_return is None else mean_return
+        with self.folder.returns_file.open("a") as file:
+            file.write(f"{time.monotonic()} {steps} {mean}\n")
 
     @contextmanager
     def snapshot(self, suffix: str) -> Iterator[Path]:

@@ -1,21 +1,29 @@
-"""What is measured, and each library's settings for it."""
+"""The work on which speed is measured, and each library's settings for it."""
 
 from dataclasses import dataclass, replace
 
-from benchmarks.envs import BLIND_CARTPOLE, DICT_CARTPOLE, MEAN_LATENCY, PONG
+from benchmarks.envs import BLIND_CARTPOLE, DICT_CARTPOLE, MEAN_LATENCY, PONG, SPREAD, WIDE_CARTPOLE
 from benchmarks.job import Job
-from benchmarks.libraries import ASYNCRL, ASYNCRL_GUEST, SAMPLE_FACTORY, SB3, Library
+from benchmarks.libraries import (
+    ASYNCRL,
+    ASYNCRL_AGENT,
+    ASYNCRL_CLI,
+    ASYNCRL_GUEST,
+    RLLIB,
+    SAMPLE_FACTORY,
+    SB3,
+    TORCHRL,
+    Library,
+)
 from benchmarks.measures import (
-    FinalScore,
+    Duration,
     Lateness,
     Measure,
     Throughput,
     TimeToScore,
     TrainingThroughput,
-    UntilReturn,
     Updates,
 )
-from benchmarks.scoring import TASKS
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,12 @@ def peer(job: Job, workers: int = 1) -> Job:
     return replace(job, workers=workers, options={"learning_rate": 2e-3})
 
 
-def same_work(job: Job, workers: int = 1) -> dict[Library, Job]:
-    return {ASYNCRL: job, SB3: peer(job), SAMPLE_FACTORY: peer(job, workers)}
+def same_work(job: Job, *peers: Library, workers: int = 1) -> dict[Library, Job]:
+    """For all of the peers, unless some are named."""
+    jobs = {library: peer(job) for library in peers or (SB3, SAMPLE_FACTORY, TORCHRL, RLLIB)}
+    if SAMPLE_FACTORY in jobs:
+        jobs[SAMPLE_FACTORY] = peer(job, workers)
+    return {ASYNCRL: job, **jobs}
 
 
 def derived(job: Job) -> Job:
@@ -56,6 +68,14 @@ FAST_64 = Job(
 )
 SLOW_256 = replace(FAST_64, envs=256, slow=True, processes=None)
 SLOW_1024 = replace(SLOW_256, envs=1024, rollout_length=8, batch_size=8192)
+FAST_1 = replace(
+    FAST_64, envs=1, processes=1, rollout_length=128, batch_size=512, minibatch_size=128
+)
+FAST_10_000 = replace(FAST_64, envs=10_000, rollout_length=8, batch_size=80_000, minibatch_size=500)
+NATIVE_1024 = replace(
+    FAST_64, envs=1024, native=True, processes=1, rollout_length=8, batch_size=8192
+)
+SPREAD_16 = replace(FAST_64, env_id=SPREAD, envs=48, actors=16, batch_size=1536)
 DICT_64 = replace(FAST_64, env_id=DICT_CARTPOLE)
 LSTM_64 = replace(FAST_64, env_id=BLIND_CARTPOLE, lstm=True, epochs=4)
 # The sizes of rl-baselines3-zoo's PPO for Atari.
@@ -139,8 +159,7 @@ SB3_DQN_SLOW = replace(
         "policy_kwargs": {"net_arch": [128, 128]},
     },
 )
-CHEETAH = Job(algo="sac", env_id="HalfCheetah-v5", steps=100_000)
-# The settings of LeanRL's scripts, which are CleanRL's.
+# SB3's defaults, which LeanRL's scripts have too.
 CHEETAH_PPO = Job(
     env_id="HalfCheetah-v5",
     envs=1,
@@ -151,7 +170,7 @@ CHEETAH_PPO = Job(
 )
 CHEETAH_SAC = Job(algo="sac", env_id="HalfCheetah-v5", envs=1)
 
-WORKLOADS = (
+SPEED = (
     Workload(
         "W1",
         "64 envs, 1 epoch",
@@ -185,7 +204,7 @@ WORKLOADS = (
         "W3b",
         "1,024 slow envs",
         Throughput(seconds=15),
-        same_work(SLOW_1024, workers=32)
+        same_work(SLOW_1024, SB3, SAMPLE_FACTORY, workers=32)
         | {ASYNCRL: replace(derived(SLOW_1024), processes=2), ASYNCRL_GUEST: derived(SLOW_1024)},
         "85% of the ceiling",
     ),
@@ -203,7 +222,7 @@ WORKLOADS = (
     ),
     Workload(
         "W3c",
-        "10,000 slow envs (Sample Factory: 8,192)",
+        "10,000 slow envs",
         Throughput(seconds=25),
         {
             ASYNCRL: derived(replace(SLOW_1024, envs=10_000)),
@@ -235,6 +254,13 @@ WORKLOADS = (
     ),
     Workload("W4", "DQN on CartPole", Updates(), {ASYNCRL: DQN_AS_SB3, SB3: DQN_1}, "2x SB3"),
     Workload(
+        "W4",
+        "PPO on HalfCheetah",
+        TrainingThroughput(seconds=12),
+        {ASYNCRL: CHEETAH_PPO, SB3: CHEETAH_PPO},
+        "2x SB3",
+    ),
+    Workload(
         "W4-slow",
         "SAC, 64 slow Pendulums, time to -200",
         TimeToScore(cap=200, snapshot_interval=0.5),
@@ -248,27 +274,6 @@ WORKLOADS = (
         {ASYNCRL: DQN_SLOW, SB3: SB3_DQN_SLOW},
         "2x SB3",
     ),
-    *(
-        Workload(
-            "replay-scores",
-            f"{algo.upper()}, {env_id}, {steps:,} steps",
-            FinalScore(),
-            {ASYNCRL: Job(algo=algo, env_id=env_id, steps=steps)},
-            target,
-        )
-        for algo, env_id, steps, target in (
-            ("dqn", "CartPole-v1", 500_000, "CleanRL's training return, 489"),
-            ("dqn", "Acrobot-v1", 500_000, "CleanRL's training return, -92"),
-            ("sac", "Pendulum-v1", 20_000, "the zoo's -157"),
-        )
-    ),
-    Workload(
-        "cheetah",
-        "SAC, HalfCheetah-v5, 100,000 steps",
-        FinalScore(),
-        {ASYNCRL: CHEETAH, SB3: replace(CHEETAH, envs=1)},
-        "level with SB3",
-    ),
     Workload(
         "W5",
         "Pong, Nature CNN",
@@ -276,19 +281,12 @@ WORKLOADS = (
         {ASYNCRL: PONG_8, SB3: replace(PONG_8, threads=2, options={"learning_rate": 2.5e-4})},
         "2x SB3",
     ),
-    *(
-        Workload(
-            "W9",
-            detail,
-            measure(seconds=20),
-            {ASYNCRL: job, SB3: job},
-            f"on an H100, 2x SB3 and 2x LeanRL's {published:,}",
-        )
-        for detail, job, measure, published in (
-            ("Pong, PPO", replace(PONG_8, processes=8), TrainingThroughput, 6809),
-            ("HalfCheetah, PPO", CHEETAH_PPO, TrainingThroughput, 1774),
-            ("HalfCheetah, SAC", CHEETAH_SAC, Updates, 725),
-        )
+    Workload(
+        "W5",
+        "a native vector env of 1,024 CartPoles",
+        Throughput(),
+        same_work(NATIVE_1024, SB3, SAMPLE_FACTORY, TORCHRL),
+        "2x any peer",
     ),
     *(
         Workload(
@@ -302,16 +300,43 @@ WORKLOADS = (
         for envs, limit in ((1000, 5), (10_000, 20))
         for loop in ("asyncio", "uvloop")
     ),
+    # Work that nothing was tuned on.
     *(
-        Workload(
-            "learning",
-            f"{env_id}, {detail}",
-            UntilReturn(cap=120),
-            {ASYNCRL: replace(job, env_id=env_id)},
-            f"every seed reaches {task.goal}",
-            repeats=5,
+        Workload("other", detail, measure, same_work(job, SB3, *peers), "2x any peer")
+        for detail, job, measure, *peers in (
+            ("Acrobot", replace(FAST_64, env_id="Acrobot-v1"), Throughput(), SAMPLE_FACTORY),
+            (
+                "1,024 floats observed",
+                replace(FAST_64, env_id=WIDE_CARTPOLE.format(1024)),
+                Throughput(),
+                SAMPLE_FACTORY,
+            ),
+            ("3 agents in each of 16 envs", SPREAD_16, TrainingThroughput()),
+            ("1 env", FAST_1, Throughput()),
+            ("10,000 envs", FAST_10_000, Throughput(), SAMPLE_FACTORY),
         )
-        for env_id, task in TASKS.items()
-        for detail, job in (("fast envs", Job()), ("1,024 slow envs", Job(envs=1024, slow=True)))
     ),
+    Workload(
+        "fronts",
+        "W1b for 500,000 steps",
+        Duration(),
+        dict.fromkeys((ASYNCRL, ASYNCRL_AGENT, ASYNCRL_CLI), Job(steps=500_000))
+        | {SB3: peer(replace(FAST_64, epochs=4, steps=500_000))},
+        "2x SB3",
+    ),
+)
+
+ON_A_GPU = tuple(
+    Workload(
+        "W9",
+        detail,
+        measure(seconds=20),
+        {ASYNCRL: job, SB3: job},
+        f"on an H100, 2x SB3 and 2x LeanRL's {published:,}",
+    )
+    for detail, job, measure, published in (
+        ("Pong, PPO", replace(PONG_8, processes=8), TrainingThroughput, 6809),
+        ("HalfCheetah, PPO", CHEETAH_PPO, TrainingThroughput, 1774),
+        ("HalfCheetah, SAC", CHEETAH_SAC, Updates, 725),
+    )
 )

@@ -1,6 +1,5 @@
 """W7: weights over tcp to receivers in other processes, beside raw ZMQ frames of the same bytes.
 
-Run it as `python -m benchmarks.cluster.weights`; words such as `50MB 8 plain` choose rows.
 The weights are tensors of up to 16 MB.
 Receivers get a transfer each, as on separate machines; or they share one, as on the same machine.
 """
@@ -29,6 +28,7 @@ from asyncrl.wire.hub import Hub
 from asyncrl.wire.sharing import SharingConnection
 from asyncrl.wire.socket import Socket
 from asyncrl.wire.weights import PolicyState
+from benchmarks.findings import Findings, Options
 
 MEGABYTES, RECEIVERS = (1, 50, 500), ((1, "apart"), (8, "apart"), (8, "sharing"))
 TENSOR_BYTES, RAW_FRAME_BYTES = 16_000_000, 1 << 22
@@ -140,7 +140,6 @@ async def measure(way: str, weights: dict, receivers: int, files: list) -> tuple
                 sys.executable,
                 "-m",
                 __spec__.name,
-                "receive",
                 way,
                 socket.address,
                 name,
@@ -154,33 +153,24 @@ async def measure(way: str, weights: dict, receivers: int, files: list) -> tuple
     return median(seconds[WARM_UP:]), stall
 
 
-def main(wanted: list[str]) -> None:
-    print("| MB | Receivers | Link | GB/s in all | Raw frames | Share | Longest stall, ms |")
-    print("|---" * 7 + "|")
+def compare(options: Options) -> Findings:
+    header = ("W7: MB", "Receivers", "Link", "GB/s in all", "Raw frames", "Share", "Stall, ms")
+    findings = Findings(header)
     with tempfile.TemporaryDirectory() as folder:
         links = {"plain": ["", ""], "CURVE": keys.generate(Path(folder), [], ["actor"])}
         for size, (receivers, ours), link in product(MEGABYTES, RECEIVERS, links):
-            if not set(wanted) <= {f"{size}MB", str(receivers), ours, link}:
-                continue
             data = np.ones(size * 1_000_000 // 4, np.float32)
             weights = dict(enumerate(np.array_split(data, -(-data.nbytes // TENSOR_BYTES))))
-            (taken, stall), (raw, _) = (
-                uvloop.run(measure(way, weights, receivers, links[link])) for way in (ours, "raw")
-            )
-            rates = [f"{size * receivers / 1000 / seconds:.2f}" for seconds in (taken, raw)]
-            cells = [
-                size,
-                f"{receivers} {ours}",
-                link,
-                *rates,
-                f"{raw / taken:.0%}",
-                f"{stall:.0f}",
+            runs = [
+                [uvloop.run(measure(way, weights, receivers, links[link])) for way in (ours, "raw")]
+                for _ in range(options.repeats or 3)
             ]
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            (taken, stall), (raw, _) = np.median(runs, 0)
+            rates = [f"{size * receivers / 1000 / seconds:.2f}" for seconds in (taken, raw)]
+            cells = (str(size), f"{receivers} {ours}", link, *rates)
+            findings.rows.append((*cells, f"{raw / taken:.0%}", f"{stall:.0f}"))
+    return findings
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["receive"]:
-        uvloop.run(receive(*sys.argv[2:]))
-    else:
-        main(sys.argv[1:])
+    uvloop.run(receive(*sys.argv[1:]))

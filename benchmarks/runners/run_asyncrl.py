@@ -5,6 +5,7 @@ import time
 from array import array
 from functools import partial
 
+import gymnasium
 import numpy as np
 import uvloop
 
@@ -15,6 +16,7 @@ from benchmarks.recorder import Recorder
 
 POLL_INTERVAL = 0.025
 TIMER_INTERVAL = 0.001
+CURVE_POINTS = 100
 
 
 def make_trainer(job: Job) -> asyncrl.Trainer:
@@ -25,8 +27,10 @@ def make_trainer(job: Job) -> asyncrl.Trainer:
     env = partial(SlowEnv if job.slow else make_env, job.env_id)
     options = {"processes": job.processes, "device": job.device, "seed": job.seed}
     if job.envs is not None:
-        actors = job.envs if job.slow else job.processes or 1
+        actors = job.actors or (job.envs if job.slow else job.processes or 1)
         options |= {"actors": actors, "envs_per_actor": job.envs // actors}
+        if job.native:
+            env = partial(gymnasium.make_vec, job.env_id, job.envs // actors)
     return asyncrl.Trainer(env, algorithm, model=model, **options)
 
 
@@ -36,11 +40,15 @@ async def save_snapshot(trainer: asyncrl.Trainer, recorder: Recorder) -> None:
 
 
 async def follow(trainer: asyncrl.Trainer, recorder: Recorder, training: asyncio.Task) -> None:
+    due = 0.0
     while not training.done():
         await asyncio.sleep(POLL_INTERVAL)
         stats = trainer.stats()
         if recorder.record(stats.trained_steps if recorder.job.algo == "ppo" else stats.updates):
             await save_snapshot(trainer, recorder)
+        if recorder.job.steps and stats.trained_steps >= due:
+            recorder.note_return(stats.trained_steps, stats.mean_return)
+            due += recorder.job.steps / CURVE_POINTS
         if recorder.should_stop:
             trainer.stop()
 
@@ -63,7 +71,7 @@ async def train(recorder: Recorder) -> None:
         if job.probe_loop:
             tasks.create_task(probe_loop(recorder, training))
         stats = await training
-        recorder.finish(stats.mean_return)
+        recorder.note_return(stats.trained_steps, stats.mean_return)
         if stats.solved or job.steps:
             await save_snapshot(trainer, recorder)
         if stats.solved:

@@ -3,6 +3,7 @@
 import multiprocessing
 import multiprocessing.forkserver
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 from signal_slot.signal_slot import EventLoopObject
 
-from benchmarks.envs import EnvBatch
+from benchmarks.envs import batch_for
 from benchmarks.job import Job
 from benchmarks.mlp import Mlp
 from benchmarks.recorder import Recorder
@@ -37,7 +38,7 @@ class PackedEnv(gym.Env):
         self.num_agents = job.envs // job.workers
         worker = env_config.worker_index if env_config else 0
         self._seed = job.seed * job.envs + worker * self.num_agents
-        self._envs = EnvBatch(job.env_id, self.num_agents, job.slow)
+        self._envs = batch_for(replace(job, envs=self.num_agents))
         self._infos: list[dict] = [{} for _ in range(self.num_agents)]
         self.observation_space = self._envs.observation_space
         self.action_space = self._envs.action_space

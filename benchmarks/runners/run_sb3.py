@@ -14,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from benchmarks.envs import EnvBatch
+from benchmarks.envs import batch_for
 from benchmarks.job import Job
 from benchmarks.mlp import Mlp
 from benchmarks.recorder import Recorder
@@ -26,7 +26,7 @@ class BatchVecEnv(VecEnv):
     """Faster than `DummyVecEnv`, which deep-copies every info, and slow envs wait together."""
 
     def __init__(self, job: Job) -> None:
-        self._envs = EnvBatch(job.env_id, job.envs, job.slow, job.threaded)
+        self._envs = batch_for(job)
         self._returns = np.zeros(job.envs)
         self.recent_returns: deque[float] = deque(maxlen=100)
         super().__init__(job.envs, self._envs.observation_space, self._envs.action_space)
@@ -146,7 +146,7 @@ def main() -> None:
     if recorder.job.steps:
         save_snapshot(model, recorder)
     returns = model.env.unwrapped.recent_returns
-    recorder.finish(float(np.mean(returns)) if returns else None)
+    recorder.note_return(model.num_timesteps, float(np.mean(returns)) if returns else None)
 
 
 if __name__ == "__main__":
