@@ -26,15 +26,26 @@ WIDE_CARTPOLE = "CartPole seen through {} sensors"
 SPREAD, SPREAD_AGENTS = "MPE simple_spread", 3
 
 
+class Sensors(gym.ObservationWrapper):
+    """Observes fixed, random mixtures of the state."""
+
+    def __init__(self, env: gym.Env, count: int) -> None:
+        super().__init__(env)
+        shape = (*env.observation_space.shape, count)
+        self._mixtures = np.random.default_rng(0).standard_normal(shape, np.float32)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (count,))
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return observation.dot(self._mixtures)
+
+
 def make_env(env_id: str) -> Any:
     if env_id == SPREAD:
-        from mpe2 import simple_spread_v3
+        from mpe2 import simple_spread_v4
 
-        return simple_spread_v3.parallel_env(N=SPREAD_AGENTS)
+        return simple_spread_v4.parallel_env(N=SPREAD_AGENTS)
     if wide := re.fullmatch(WIDE_CARTPOLE.format(r"(\d+)"), env_id):
-        sensors = np.random.default_rng(0).standard_normal((4, int(wide[1])), np.float32)
-        space = gym.spaces.Box(-np.inf, np.inf, sensors.shape[1:])
-        return gym.wrappers.TransformObservation(make_env("CartPole-v1"), sensors.T.dot, space)
+        return Sensors(make_env("CartPole-v1"), int(wide[1]))
     if env_id == DICT_CARTPOLE:
         part = gym.spaces.Box(-np.inf, np.inf, (2,))
         return gym.wrappers.TransformObservation(

@@ -27,15 +27,19 @@ TASKS = {
 }
 
 
+def task_of(env_id: str) -> str:
+    return "CartPole-v1" if env_id.startswith("CartPole") else env_id
+
+
 def solves(snapshot: Path, env_id: str) -> bool:
-    goal = TASKS[env_id].goal
+    goal = TASKS[task_of(env_id)].goal
     return score(snapshot, env_id, give_up_below=goal) >= goal
 
 
 def score(snapshot: Path, env_id: str, give_up_below: float = -math.inf) -> float:
     """The mean greedy return, or minus infinity once it can't reach `give_up_below`."""
     act = _load(snapshot)
-    best = TASKS[env_id].best if env_id in TASKS else math.inf
+    best = TASKS.get(task_of(env_id), Task(goal=math.inf, best=math.inf)).best
     envs = [make_env(env_id) for _ in range(EPISODES)]
     observations = np.array([env.reset(seed=FIRST_SEED + i)[0] for i, env in enumerate(envs)])
     returns = np.zeros(EPISODES)

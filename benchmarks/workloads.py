@@ -71,7 +71,7 @@ SLOW_1024 = replace(SLOW_256, envs=1024, rollout_length=8, batch_size=8192)
 FAST_1 = replace(
     FAST_64, envs=1, processes=1, rollout_length=128, batch_size=512, minibatch_size=128
 )
-FAST_10_000 = replace(FAST_64, envs=10_000, rollout_length=8, batch_size=80_000, minibatch_size=500)
+FAST_10_000 = replace(FAST_64, envs=10_000, rollout_length=8, batch_size=80_000, minibatch_size=400)
 NATIVE_1024 = replace(
     FAST_64, envs=1024, native=True, processes=1, rollout_length=8, batch_size=8192
 )
