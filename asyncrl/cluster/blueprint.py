@@ -14,6 +14,7 @@ from asyncrl.acting.crew import Crew
 from asyncrl.acting.env_crew import EnvCrew
 from asyncrl.acting.text_crew import TextCrew
 from asyncrl.algorithms.grpo import GRPO
+from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.cluster.panel import Panel
 from asyncrl.cluster.process import Launcher, Process
 from asyncrl.cluster.spawn import KEEP_ALL_MEMORY, Job, LocalChild, Site, using_threads
@@ -52,8 +53,9 @@ class Blueprint:
             cores = math.ceil(settings.launcher.learner_options.get("num_cpus", 1))
         self.crews = settings.processes + 1 + (self._central is not None)
         self.kind_of_crew = EnvCrew if settings.model.language is None else TextCrew
-        # A language model's processes all use every core, so a waiting thread must not spin.
-        self._variables = {"OMP_WAIT_POLICY": "PASSIVE"} if self.kind_of_crew is TextCrew else {}
+        # A thread that spins while it waits keeps actors from its core. With replay, they are idle.
+        is_replaying = isinstance(settings.algorithm, OffPolicy)
+        self._variables = {} if is_replaying else {"OMP_WAIT_POLICY": "PASSIVE"}
         self._crew = CrewConfig(
             source=source,
             model=settings.model,

@@ -27,6 +27,7 @@ class Leaf:
         self.is_categorical = isinstance(space, Discrete | MultiDiscrete)
         self.size = math.prod(self.own_shape)
         self.dtype = np.dtype(str(space.dtype))  # numpy's own instance, which a pickled one isn't
+        self.precision = np.result_type(self.dtype, np.float32)  # that holds its values exactly
         self.blank: Array = np.zeros((), self.dtype)  # a value that a model can take
         self.width = self.size  # as features
         if not isinstance(space, Box):

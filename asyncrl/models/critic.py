@@ -57,7 +57,7 @@ class Critic(nn.Module):
             self.inputs.observe(fields)
 
     def normalize(self, returns: Tensor) -> Tensor:
-        return self.moments.forward(returns)
+        return ((returns - self.moments.mean) * self.moments.scale).float()
 
     def denormalize(self, values: Tensor) -> Tensor:
         """In the reward's units."""

@@ -74,15 +74,16 @@ class Inputs(nn.Module):
         if (moments := self._moments.get(leaf.name)) is None:
             return x.float()
         if leaf.name not in self._images:
-            rows = moments.forward(x.reshape(-1, leaf.size).double())
-            return rows.clamp_(-CLIP, CLIP).view(x.shape)
+            mean, scale = moments.mean.to(_precision(leaf)), moments.scale.to(_precision(leaf))
+            rows = (x.reshape(-1, leaf.size).to(mean.dtype) - mean).mul_(scale)
+            return rows.float().clamp_(-CLIP, CLIP).view(x.shape)
         return self._standardise_image(leaf, moments, x)
 
     def _standardise_image(self, leaf: Leaf, moments: Moments, x: Tensor) -> Tensor:
         """For our own encoder the channels go last in memory, while a pixel is still a byte."""
         axes = [axis + 1 for axis in image_axes(leaf.shape)]
         places = axes if self._is_custom else [1, 2]
-        precision = torch.float64 if x.dtype == torch.float64 else torch.float32
+        precision = _precision(leaf)
         # Whole images of each, since broadcasting over a few channels is several times slower.
         mean, scale = (
             m.to(precision).view(_channels(leaf)).expand(1, *leaf.shape).movedim(axes, places)
@@ -96,6 +97,10 @@ class Inputs(nn.Module):
 def is_item(lengths: Tensor, most: int) -> Tensor:
     """[n, most]: true at a Sequence's items, and false at its padding."""
     return torch.arange(most, device=lengths.device) < lengths[:, None]
+
+
+def _precision(leaf: Leaf) -> torch.dtype:
+    return torch.float32 if leaf.precision == np.float32 else torch.float64
 
 
 def _channels(image: Leaf) -> list[int]:

@@ -33,10 +33,13 @@ def total(tensor: Tensor) -> Tensor:
 
 
 def moments_of(rows: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and variance of all learners' counted rows. Of none, they are 0."""
+    """The count, mean and variance of all learners' counted rows. Of none, they are 0.
+
+    It overwrites the rows.
+    """
     if counted is None:
         count, mean = rows.new_full((), len(rows)), rows.sum(0) / max(len(rows), 1)
-        variance = (rows - mean).square_().sum(0) / max(len(rows), 1)
+        variance = rows.sub_(mean).square_().sum(0) / max(len(rows), 1)
     else:  # selecting them would wait for a GPU
         count, counted = counted.sum().to(rows.dtype), counted.view(-1, *[1] * (rows.ndim - 1))
         mean = rows.where(counted, 0).sum(0) / count.clamp(min=1)

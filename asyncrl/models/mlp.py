@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _MINUS_ONE = torch.tensor(-1.0)
-_ONE_MORE_ROW = (0, 0, 0, 1)
 _tanh_backward = torch.ops.aten.tanh_backward.grad_input
 _relu_backward = torch.ops.aten.threshold_backward.grad_input
 
@@ -92,11 +91,13 @@ def _through(
     layers: Sequence[Tensor], rows: Tensor, tanh: bool, inputs: list[Tensor], hidden: list[Tensor]
 ) -> Tensor:
     """The forward pass. It lists each layer's input, and each hidden layer's activations."""
-    x = torch.constant_pad_nd(rows.t(), _ONE_MORE_ROW, 1) if rows.is_floating_point() else rows
-    count = rows.shape[0]
+    x, count = rows, rows.shape[0]
+    if rows.is_floating_point():  # as a view, since copying wide rows into columns is slow
+        x = torch.cat([rows, rows.new_ones(count, 1)], 1).t()
     for layer in layers[:-1]:
         inputs.append(x)
-        following = layer.new_ones(layer.shape[0] + 1, count)
+        following = layer.new_empty(layer.shape[0] + 1, count)
+        following[-1].fill_(1)
         # tanh(z) = 2 sigmoid(2z) - 1, which on a CPU takes less than half of tanh's time.
         z = _product(layer, x, 2 if tanh else 1, following[:-1])
         hidden.append(torch.add(_MINUS_ONE, z.sigmoid_(), alpha=2, out=z) if tanh else z.relu_())

@@ -28,7 +28,7 @@ class Moments(nn.Module):
         self.register_buffer("scale", torch.ones(size, dtype=torch.float64))
 
     def update(self, rows: Tensor, counted: Tensor | None = None) -> None:
-        deviations = rows.double() - self.mean
+        deviations = rows.to(torch.float64, copy=True).sub_(self.mean)
         if self._decay == 1:  # and one wild value would be remembered for good
             is_known = (self.variance > 0) & (self.count >= LEAST_COUNT)
             limit = torch.where(is_known, WILDEST / self.scale, math.inf)
@@ -38,9 +38,6 @@ class Moments(nn.Module):
         self.mean += share * shift
         self.variance += share * (spread - self.variance + (1 - share) * shift**2)
         torch.where(self.count > 0, (self.variance + 1e-12).rsqrt(), self.scale, out=self.scale)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return ((rows - self.mean) * self.scale).float()
 
 
 class PeakScaler(nn.Module):
@@ -59,7 +56,7 @@ class PeakScaler(nn.Module):
 
     def forward(self, values: Tensor, counted: Tensor | None = None) -> Tensor:
         """Values that aren't `counted` have no say, and come out as 0."""
-        count, mean, variance = moments_of(values.double(), counted)
+        count, mean, variance = moments_of(values.to(torch.float64, copy=True), counted)
         spread = (variance * count / (count - 1).clamp(min=1)).sqrt()
         torch.maximum(self.peak * self._decay, spread, out=self.peak)
         scaled = ((values - mean) / (self.peak + 1e-12)).float()

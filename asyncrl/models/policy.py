@@ -61,7 +61,8 @@ class Policy:
     def with_weights(self, weights: Mapping[str, Array]) -> "Policy":
         policy = object.__new__(Policy)
         vars(policy).update(vars(self), weights=weights)
-        vars(policy).pop("_layers", None)
+        for derived in ("_moments", "_layers"):
+            vars(policy).pop(derived, None)
         return policy
 
     def act(
@@ -134,10 +135,24 @@ class Policy:
             one_hot[np.arange(len(x))[:, None], columns] = 1
             return one_hot
         if isinstance(leaf.space, Box) and self.model.normalize:
-            x = x - self.weights[f"inputs.moments.{index}.mean"]
-            x *= self.weights[f"inputs.moments.{index}.scale"]
+            mean, scale = self._moments[index]
+            with np.errstate(over="ignore"):
+                x = x - mean
+                x *= scale
             np.maximum(np.minimum(x, CLIP, out=x), -CLIP, out=x)
-        return x.astype(np.float32)
+        return x.astype(np.float32, copy=False)
+
+    @cached_property
+    def _moments(self) -> dict[int, list[Array]]:
+        """The mean and the scale of each Box."""
+        return {
+            index: [
+                self.weights[f"inputs.moments.{index}.{name}"].astype(leaf.precision)
+                for name in ("mean", "scale")
+            ]
+            for index, leaf in enumerate(self.layout.observation.leaves)
+            if isinstance(leaf.space, Box)
+        }
 
     @cached_property
     def _layers(self) -> list[tuple[Array, Array]]:
