@@ -98,7 +98,8 @@ class Monitor:
         checkpoint = await fleet.archive.checkpoint()
         snapshot, episodes = (checkpoint.policy, checkpoint.version), logging.evaluation_episodes
         result = await self.tolerating(
-            fleet.evaluate(snapshot, episodes, seed=EVALUATION_SEED, cut=True), is_needed=False
+            fleet.examiner.evaluate(snapshot, episodes, seed=EVALUATION_SEED, cut=True),
+            is_needed=False,
         )
         self._evaluated_at = checkpoint.about["trained_steps"]
         if result is not None:

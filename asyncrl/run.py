@@ -164,7 +164,7 @@ class Run(Goal):
         at_once = fleet.source.is_async and stats.actors >= CONFIRMING_EPISODES
         screens = fleet.settings.reproducible or not (likely or at_once)
         for episodes in [SCREENING_EPISODES] * screens + [CONFIRMING_EPISODES]:
-            evaluation = fleet.evaluate((checkpoint.policy, checkpoint.version), episodes)
+            evaluation = fleet.examiner.evaluate((checkpoint.policy, checkpoint.version), episodes)
             if (result := await monitor.tolerating(evaluation, is_needed=True)) is None:
                 return stats.trained_steps + SPOILED_STEPS
             if result.mean_return < self.until_return:

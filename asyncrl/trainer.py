@@ -235,7 +235,9 @@ class Trainer(EpisodeHost):
             other = None
             if env is not None and env is not self._env:
                 other = await source_of(env, self.settings.model, self._fleet.source), pool_of(env)
-            return await self._fleet.evaluate(snapshot, episodes, other, seed, deterministic)
+            return await self._fleet.examiner.evaluate(
+                snapshot, episodes, other, seed, deterministic
+            )
 
         return await self._open_supervisor.run(evaluate)
 
@@ -246,7 +248,7 @@ class Trainer(EpisodeHost):
         if self.settings.model.language is None:
             raise UsageError("only a trainer of a TextTask can chat; use trainer.policy")
         request = checked_chat(messages, max_new_tokens, temperature)
-        return await self._open_supervisor.run(partial(self._fleet.chat, *request))
+        return await self._open_supervisor.run(partial(self._fleet.examiner.chat, *request))
 
     async def find_episode(self, id: str) -> Episode:
         return LocalEpisode(self._fleet.desk, self._fleet.desk.find(id))

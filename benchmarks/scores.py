@@ -1,6 +1,8 @@
 """The work on which learning is measured, and how its cost grows."""
 
+import tomllib
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.envs import WIDE_CARTPOLE
 from benchmarks.job import Job
@@ -9,34 +11,53 @@ from benchmarks.measures import Duration, FinalScore, UntilReturn
 from benchmarks.scoring import TASKS
 from benchmarks.workloads import Workload
 
+PRESETS = Path(__file__).parent.parent / "docs" / "presets"
+
+
+def preset(name: str) -> Job:
+    config = tomllib.loads((PRESETS / f"{name}.toml").read_text())
+    actors = config.get("actors")
+    return Job(
+        algo=config["algo"],
+        env_id=config["env"],
+        steps=config["steps"],
+        actors=actors,
+        envs=actors and actors * config["envs_per_actor"],
+        options=config["algorithm"],
+        **config.get("model", {}),
+    )
+
+
 # CleanRL publishes training returns, and rl-baselines3-zoo greedy scores.
 PUBLISHED = (
-    ("ppo", "CartPole-v1", 500_000, "CleanRL's 490"),
-    ("ppo", "Acrobot-v1", 500_000, "CleanRL's -86"),
-    ("ppo", "HalfCheetah-v5", 1_000_000, "CleanRL's 1,443; the zoo's 5,819"),
-    ("ppo", "Hopper-v5", 1_000_000, "CleanRL's 2,383"),
-    ("ppo", "CartPole-v1", 100_000, "the zoo's 500"),
-    ("ppo", "Pendulum-v1", 100_000, "the zoo's -172"),
-    ("ppo", "LunarLander-v3", 1_000_000, "the zoo's 242"),
-    ("dqn", "CartPole-v1", 500_000, "CleanRL's 489"),
-    ("dqn", "Acrobot-v1", 500_000, "CleanRL's -92"),
-    ("dqn", "CartPole-v1", 50_000, "the zoo's 500"),
-    ("dqn", "Acrobot-v1", 100_000, "the zoo's -77"),
-    ("dqn", "LunarLander-v3", 100_000, "the zoo's 154"),
-    ("sac", "Pendulum-v1", 20_000, "the zoo's -157"),
+    (Job("ppo", "Hopper-v5", steps=1_000_000), "CleanRL's 2,383"),
+    (Job("ppo", "HalfCheetah-v5", steps=1_000_000), "CleanRL's 1,443"),
+    (Job("ppo", "CartPole-v1", steps=500_000), "CleanRL's 490"),
+    (Job("ppo", "Acrobot-v1", steps=500_000), "CleanRL's -86"),
+    (Job("ppo", "CartPole-v1", steps=100_000), "the zoo's 500"),
+    (preset("ppo-pendulum"), "the zoo's -172"),
+    (preset("ppo-lunarlander"), "the zoo's 242"),
+    (preset("ppo-halfcheetah"), "the zoo's 5,819"),
+    (Job("dqn", "CartPole-v1", steps=500_000), "CleanRL's 489"),
+    (Job("dqn", "Acrobot-v1", steps=500_000), "CleanRL's -92"),
+    (Job("dqn", "Acrobot-v1", steps=100_000), "the zoo's -77"),
+    (preset("dqn-cartpole"), "the zoo's 500"),
+    (preset("dqn-lunarlander"), "the zoo's 154"),
+    (Job("sac", "Pendulum-v1", steps=20_000), "the zoo's -157"),
 )
 CHEETAH = Job(algo="sac", env_id="HalfCheetah-v5", steps=100_000)
 
 SCORES = (
     *(
         Workload(
-            f"{algo}-scores",
-            f"{algo.upper()}, {env_id}, {steps:,} steps",
+            f"{job.algo}-scores",
+            f"{job.algo.upper()}, {job.env_id}, {job.steps:,} steps"
+            + ", preset" * bool(job.options),
             FinalScore(),
-            {ASYNCRL: Job(algo=algo, env_id=env_id, steps=steps)},
+            {ASYNCRL: job},
             target,
         )
-        for algo, env_id, steps, target in PUBLISHED
+        for job, target in PUBLISHED
     ),
     Workload(
         "cheetah",

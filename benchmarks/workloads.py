@@ -225,10 +225,11 @@ SPEED = (
         "10,000 slow envs",
         Throughput(seconds=25),
         {
-            ASYNCRL: derived(replace(SLOW_1024, envs=10_000)),
+            ASYNCRL: derived(replace(SLOW_1024, envs=10_000, processes=2)),
+            ASYNCRL_GUEST: derived(replace(SLOW_1024, envs=10_000)),
             SAMPLE_FACTORY: peer(replace(SLOW_1024, envs=8192), workers=16),
         },
-        "2x any peer, under 1 GB, solves",
+        "in one process: 2x any peer, under 1 GB, solves",
     ),
     Workload(
         "dict",

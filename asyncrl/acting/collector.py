@@ -55,7 +55,8 @@ class Collector:
             self.dropped_steps += int((~good).sum())
             self._record(rows[good], Steps(*(column[good] for column in steps)))
             self.recorder.close(rows[~good])
-            self._on_unusable(rows[~good | steps.stuck(self.board.layout)], error)
+            stuck = self.board.layout.stuck(steps.reached, steps.ended)
+            self._on_unusable(rows[~good | stuck], error)
         else:
             self._record(rows, steps)
 

@@ -27,6 +27,8 @@ MAX_EPISODE_STEPS = 200_000
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The episodes that one snapshot played, in the order of their seeds."""
+
     returns: list[float] = field(repr=False)  # of raw rewards; episode i was seeded `seed + i`
     lengths: list[int] = field(repr=False)
     mean_return: float

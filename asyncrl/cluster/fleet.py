@@ -12,10 +12,9 @@ import numpy as np
 
 from asyncrl.acting.crew import Crew
 from asyncrl.acting.env_crew import EnvCrew
-from asyncrl.acting.evaluation import Evaluation, EvaluationJob
-from asyncrl.acting.text_crew import TextCrew
 from asyncrl.cluster.archive import Archive
 from asyncrl.cluster.blueprint import Blueprint
+from asyncrl.cluster.examiner import AnyCrew, Examiner
 from asyncrl.cluster.health import Health
 from asyncrl.cluster.panel import Panel
 from asyncrl.cluster.process import Local, Process, Service
@@ -26,7 +25,6 @@ from asyncrl.envs.adapters import Options
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.registry import export_registry
 from asyncrl.envs.source import EnvSource
-from asyncrl.envs.text import Messages
 from asyncrl.envs.turns import Turns
 from asyncrl.episodes.courier import Courier
 from asyncrl.episodes.desk import Desk
@@ -45,7 +43,6 @@ R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
 REPORT_SECONDS = 0.1
-MIN_EVALUATION_ENVS = 16
 SNAPSHOT_SHARE = 0.02  # of the time, at most
 
 
@@ -77,11 +74,14 @@ class Fleet:
         self._seeds = np.random.default_rng([settings.seed, resumed_at, rank])
         self._blueprint = Blueprint(source, settings, folder, self._seeds)
         self.ledger = Ledger(self._blueprint.crews, settings.learners, metrics)
-        self._crews: list[Local[Crew] | Supervised[Process[Crew]]] = []
+        self._crews: list[AnyCrew] = []
         self._staffed: list[Service] = []  # those that may have actors
         basics = (self._staffed, settings.limits.unresponsive, self._note_crew)
         each = source.builds(settings.envs_per_actor)
         self._roster = Roster(*basics) if pool is None else PooledRoster(*basics, pool, each)
+        self.examiner = Examiner(
+            self._crews, self._roster, source, lambda: self.settings, self._seeds
+        )
         self._health = Health(self._crews, settings.supervision)
 
     @classmethod
@@ -145,12 +145,6 @@ class Fleet:
         await self._take_snapshot()
         # The other trainers' learners can't take a new one into their group.
         wiring.supervise(None if self.settings.rank else self.archive, children)
-
-    @property
-    def _last_crew(self) -> Service:
-        """Of those in other processes, one that is alive if there is any."""
-        alive = [c for c in self._crews if isinstance(c, Supervised) and not c.process.is_dead]
-        return (alive or self._crews)[-1]
 
     @property
     def _children(self) -> list[Supervised[Panel] | Supervised[Process[Crew]]]:
@@ -236,7 +230,7 @@ class Fleet:
         calls: list[Callable[[], Awaitable[object]]] = [keep_snapshots]
         calls += [partial(follow, self.note_learner), partial(follow, self._check_health)]
         for index, crew in enumerate(self._crews):
-            calls.append(partial(_wait_for_fault, crew))
+            calls.append(partial(crew.persist, lambda each: each.call(Crew.wait_for_fault)))
             calls.append(partial(crew.call, Crew.resume))
             calls.append(partial(follow, partial(self._note_crew, index)))
         await gather(calls)
@@ -290,38 +284,6 @@ class Fleet:
     def snapshot(self) -> tuple[Policy, int]:
         return self.local.snapshot
 
-    async def chat(self, messages: Messages, max_new_tokens: int, temperature: float) -> str:
-        return await self._last_crew.call(TextCrew.chat, messages, max_new_tokens, temperature)
-
-    async def evaluate(
-        self,
-        snapshot: tuple[Policy, int],
-        episodes: int,
-        other: tuple[EnvSource, Pool | None] | None = None,
-        seed: int | None = None,
-        deterministic: bool = True,
-        cut: bool = False,
-    ) -> Evaluation:
-        """Play where the training envs do; but a foreign async env belongs on the caller's loop."""
-        settings = self.settings
-        source, pool = other or (self.source, self._roster.pool)
-        source.require_envs("an evaluation without env=")
-        job = EvaluationJob(
-            replace(source, turns=self.source.turns),
-            *snapshot,
-            episodes=episodes,
-            # Above the seeds that training envs start from.
-            seed=int(self._seeds.integers(3 << 29, 7 << 28)) if seed is None else seed,
-            deterministic=deterministic,
-            envs=max(settings.actors * settings.envs_per_actor, MIN_EVALUATION_ENVS),
-            cut=cut,
-        )
-        crew = self._crews[0] if other is not None and source.is_async else self._last_crew
-        if pool is None:
-            return await crew.call(Crew.evaluate, job)
-        async with self._roster.lending(pool, min(job.envs, episodes), crew) as leases:
-            return await crew.call(Crew.evaluate, replace(job, leases=leases))
-
     async def _check_health(self) -> None:
         await self._health.check(self.ledger.crews)
 
@@ -337,13 +299,6 @@ class Fleet:
         return await self.learner.visit(lambda panel: panel.call_each(method, *arguments))
 
 
-async def _unless_homeless(crew: Service, work: Callable[[], Awaitable[object]]) -> None:
+async def _unless_homeless(crew: AnyCrew, work: Callable[[], Awaitable[object]]) -> None:
     """A run can end while a dead process waits for a new place, since that has nothing to give."""
     await (race(work, crew.wait_until_homeless) if isinstance(crew, Supervised) else work())
-
-
-async def _wait_for_fault(crew: Local[Crew] | Supervised[Process[Crew]]) -> None:
-    if isinstance(crew, Local):
-        await crew.call(Crew.wait_for_fault)
-    else:
-        await crew.persist(lambda process: process.call(Crew.wait_for_fault))

@@ -37,6 +37,10 @@ class Local(Generic[S]):
         result: R = await getattr(self.service, method.__name__)(*arguments)
         return result
 
+    async def persist(self, work: Callable[[Self], Awaitable[R]]) -> R:
+        """As `Supervised` does, but this one can't die."""
+        return await work(self)
+
 
 class Process(Generic[S]):
     def __init__(self, job: Job, child: Child) -> None:

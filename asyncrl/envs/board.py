@@ -36,12 +36,6 @@ class Steps(NamedTuple):
         rows: Array = layout.usable(self.reached) & np.isfinite(self.reward)
         return rows
 
-    def stuck(self, layout: Layout) -> Array:
-        """For each row, whether its episode goes on with no action allowed."""
-        mask = layout.split(self.reached).get(MASK)
-        rows: Array = np.zeros_like(self.ended) if mask is None else ~(mask.any(-1) | self.ended)
-        return rows
-
 
 class Board:
     """One row per env. Writing a row copies the observation, and readers take many rows at once."""

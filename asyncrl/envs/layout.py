@@ -97,7 +97,7 @@ class Layout:
         fields = self.split(rows)
         for leaf in self.leaves:
             leaf.require_usable(fields[leaf.name])
-        if MASK in fields and not np.all(fields[MASK].any(-1) | ended):
+        if MASK in fields and self.stuck(rows, ended).any():
             raise ObservationError(
                 f"the {MASK} allows no action, or is missing, and the episode has not ended"
             )
@@ -109,6 +109,11 @@ class Layout:
             if (elements := leaf.usable(fields[leaf.name])) is not None:
                 good &= elements.reshape(len(rows), -1).all(1)
         return good
+
+    def stuck(self, rows: Array, ended: Array | bool) -> Array:
+        """For each row, whether its episode goes on with no action allowed."""
+        mask = self.split(rows).get(MASK)
+        return np.zeros_like(ended) if mask is None else np.asarray(~(mask.any(-1) | ended))
 
     def request(self, observation: Any, mask: Any, state: Any) -> tuple[Fields, bool]:
         """A caller's arguments, copied, with a batch axis; and whether they came without one."""

@@ -1,22 +1,19 @@
 """What all of a desk's episodes share: the clock, the registers and the counts."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import Counter, OrderedDict, deque
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
 from asyncrl.episodes.order import Order
 from asyncrl.reporting.stats import RECENT_EPISODES
 
-if TYPE_CHECKING:
-    from asyncrl.episodes.story import Story
+Story = TypeVar("Story")
 
 RESUME_SHARE = 0.75  # of `capacity`; resuming at once would cut episodes into single steps
 
 
-class Books:
+class Books(Generic[Story]):
     def __init__(self, capacity: int, patience: float) -> None:
         """It holds `capacity` decisions. A short segment waits `patience` seconds for more."""
         self.patience = patience

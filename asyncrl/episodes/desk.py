@@ -38,7 +38,7 @@ class Desk:
         self.policy = policy
         self.layout = policy.runner.policy.layout
         usual = max(min(USUAL_HELD_STEPS, USUAL_HELD_BYTES // self.layout.bytes), 1)
-        self.books = Books(limits.held_steps or usual, limits.batch_wait)
+        self.books = Books[Story](limits.held_steps or usual, limits.batch_wait)
         self.is_closed = False
         self._most = limits.open_episodes
         self._refusal = refusal

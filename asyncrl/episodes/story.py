@@ -40,7 +40,7 @@ class Step:
 class Story:
     """Every change is made without an await, so a cancelled caller can't leave half of one."""
 
-    def __init__(self, key: int, terms: Terms, books: Books) -> None:
+    def __init__(self, key: int, terms: Terms, books: "Books[Story]") -> None:
         self.key = key
         self.terms = terms
         self.ending: str | None = None  # how it stopped being active

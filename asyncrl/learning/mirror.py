@@ -30,7 +30,7 @@ class Mirror:
     def catch_up(self) -> None:
         """Take the frames that have been stored. If they don't fit, leave all to the host."""
         parts = self._replay.frames
-        if GROWTH * sum(frames.bytes for frames in parts) > self._most_bytes:
+        if GROWTH * sum(frames.bytes for frames in parts) >= self._most_bytes:
             self._pools = []
             for frames in parts:
                 frames.written = None

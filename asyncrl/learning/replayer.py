@@ -40,7 +40,7 @@ class Replayer(Trainee):
             self._layout, algorithm.buffer_size, exponent, free_bytes(), config.seed
         )
         # On a CPU the buffer is on the device already.
-        room = self.gauge.free_bytes() // DEVICE_SHARE if self.device.type == "cuda" else -1
+        room = self.gauge.free_bytes() // DEVICE_SHARE if self.device.type == "cuda" else 0
         self._mirror = Mirror(self.replay, self._layout, self.device, room)
         self._per_draw = max(BYTES_PER_DRAW // (algorithm.batch_size * self._layout.bytes), 1)
         if algorithm.prioritized:

@@ -46,10 +46,10 @@ class Adam(nn.Module):
     ) -> None:
         """Descend on `loss`, with the norm of the whole gradient clipped."""
         gradient = average(_gradient(loss, self._tensors, self._gradient))
-        excess = None
-        if max_grad_norm is not None:
-            excess = torch.linalg.vector_norm(gradient).div_(max_grad_norm).clamp_(min=1)
-        self.descend(learning_rates, excess)
+        if max_grad_norm is None:
+            self.descend(learning_rates)
+        else:
+            self.descend(learning_rates, _excess(torch.linalg.vector_norm(gradient), max_grad_norm))
 
     def step_on_sum(
         self, losses: Iterable[Tensor], learning_rates: Sequence[Rate], max_grad_norm: float
@@ -66,7 +66,7 @@ class Adam(nn.Module):
         norm: Tensor = torch.linalg.vector_norm(total(self._gradient))
         if not norm.isfinite():
             raise FloatingPointError("the gradient is not finite; lower learning_rate")
-        self.descend(learning_rates, (norm / max_grad_norm).clamp_(min=1))
+        self.descend(learning_rates, _excess(norm, max_grad_norm))
         return norm
 
     def free(self) -> None:
@@ -96,6 +96,10 @@ class Adam(nn.Module):
                 maximize=False,
                 grad_scale=excess,
             )
+
+
+def _excess(norm: Tensor, most: float) -> Tensor:
+    return (norm / most).clamp_(min=1)
 
 
 def _gradient(loss: Tensor, parameters: Sequence[Tensor], out: Tensor) -> Tensor:

@@ -19,10 +19,17 @@ TIMER_INTERVAL = 0.001
 CURVE_POINTS = 100
 
 
+def scheduled(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return asyncrl.Schedule({int(steps): rate for steps, rate in value.items()})
+
+
 def make_trainer(job: Job) -> asyncrl.Trainer:
     names = ("rollout_length", "batch_size", "minibatch_size", "epochs")
     sizes = {name: getattr(job, name) for name in names if getattr(job, name) is not None}
-    algorithm = getattr(asyncrl, job.algo.upper())(**sizes, **job.options)
+    options = {name: scheduled(value) for name, value in job.options.items()}
+    algorithm = getattr(asyncrl, job.algo.upper())(**sizes, **options)
     model = asyncrl.Model(hidden=job.hidden, memory="lstm" if job.lstm else None)
     env = partial(SlowEnv if job.slow else make_env, job.env_id)
     options = {"processes": job.processes, "device": job.device, "seed": job.seed}
