@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 MAX_IMPORTANCE_WEIGHT = 2.0
 USUAL_BATCH, LARGE_BATCH = 2048, 8192
+# Of a small network. A high rate finds a good policy soon, and a low one refines it.
+USUAL_RATE = Schedule({0: 1e-3, 200_000: 1e-3, 1_000_000: 2e-4})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,11 @@ class PPO(PolicyGradient):
 
         minibatch_size = self.minibatch_size or min(max(batch.joined // 4, 128), 512)
         aims, weights = (anchor.log_prob, advantages, targets), (clip_range, bonus or None)
-        constants = network, batch, aims, weights, self._rates(batch)
+        rate, critic_rate = self._rates(batch)
+        if rate is None and not network.policy.is_large:  # a larger batch counts as a usual one
+            progress = batch.trained_steps * USUAL_BATCH // max(batch.joined, USUAL_BATCH)
+            rate = Schedule.value(USUAL_RATE, progress)
+        constants = network, batch, aims, weights, (rate, critic_rate)
         for _ in range(self.epochs):
             for rows in network.minibatches(batch, minibatch_size):
                 last = network.graphs.run(self._descend, *constants, rows)
