@@ -24,20 +24,18 @@ def preset(name: str) -> Job:
         actors=actors,
         envs=actors and actors * config["envs_per_actor"],
         options=config["algorithm"],
-        **config.get("model", {}),
     )
 
 
 # CleanRL publishes training returns, and rl-baselines3-zoo greedy scores.
 PUBLISHED = (
     (Job("ppo", "Hopper-v5", steps=1_000_000), "CleanRL's 2,383"),
-    (Job("ppo", "HalfCheetah-v5", steps=1_000_000), "CleanRL's 1,443"),
+    (Job("ppo", "HalfCheetah-v5", steps=1_000_000), "CleanRL's 1,443; the zoo's 5,819"),
     (Job("ppo", "CartPole-v1", steps=500_000), "CleanRL's 490"),
     (Job("ppo", "Acrobot-v1", steps=500_000), "CleanRL's -86"),
     (Job("ppo", "CartPole-v1", steps=100_000), "the zoo's 500"),
     (preset("ppo-pendulum"), "the zoo's -172"),
     (preset("ppo-lunarlander"), "the zoo's 242"),
-    (preset("ppo-halfcheetah"), "the zoo's 5,819"),
     (Job("dqn", "CartPole-v1", steps=500_000), "CleanRL's 489"),
     (Job("dqn", "Acrobot-v1", steps=500_000), "CleanRL's -92"),
     (Job("dqn", "Acrobot-v1", steps=100_000), "the zoo's -77"),

@@ -146,6 +146,27 @@ def test_the_gradient_is_that_of_the_literal_clipped_objective(make_checkpoint, 
     assert any(checked)
 
 
+@pytest.mark.parametrize(
+    ("given", "trained_steps", "joined", "rate"),
+    [
+        (None, 200_000, 512, 1e-3),
+        (None, 600_000, 2048, 6e-4),
+        (None, 2_400_000, 8192, 6e-4),
+        (None, 10**9, 2048, 2e-4),
+        (3e-3, 10**9, 2048, 3e-3),
+    ],
+)
+def test_the_usual_rate_falls_with_the_updates(make_checkpoint, given, trained_steps, joined, rate):
+    network, _ = make_checkpoint(Discrete(9), Discrete(3))
+    steps, rates = torch.arange(3), set()
+    columns = dict.fromkeys(("observation", "action", "last", "next_observation"), steps)
+    columns |= {"reward": steps.double(), "log_prob": -steps.float(), "terminated": steps >= 0}
+    batch = batch_of(**columns, longest=1, trained_steps=trained_steps, joined=joined)
+    network.step = lambda loss, rate, *_: rates.add(rate)
+    PPO(learning_rate=given).update(network, batch)
+    assert list(rates) == [pytest.approx(rate)]
+
+
 @pytest.mark.cuda
 async def test_the_learner_takes_the_gpu_and_its_checkpoint_needs_none(tmp_path):
     async with Trainer("CartPole-v1", seed=0, run_dir=tmp_path) as trainer:
