@@ -82,13 +82,16 @@ class Monitor:
             await self.fleet.archive.save_replay(self._folder.path)
 
     async def offer(self, checkpoint: Checkpoint, score: Score) -> None:
-        """Keep it as the best checkpoint, if it is."""
-        await self._save_once()
-        async with self._saving:
-            if self._folder is not None and score >= self._best:
-                scored = replace(checkpoint, about={**checkpoint.about, "score": score._asdict()})
-                self._best = score
-                await off_loop(scored.write, self._folder.best)
+        """Keep it as the best checkpoint, if it is, even if the run ends meanwhile."""
+        with anyio.CancelScope(shield=True):
+            await self._save_once()
+            async with self._saving:
+                if self._folder is not None and score >= self._best:
+                    scored = replace(
+                        checkpoint, about={**checkpoint.about, "score": score._asdict()}
+                    )
+                    self._best = score
+                    await off_loop(scored.write, self._folder.best)
 
     async def evaluate(self) -> None:
         """Score the newest weights, if evaluation is on and they have no score yet."""

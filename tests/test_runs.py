@@ -157,7 +157,8 @@ async def test_the_best_checkpoint_is_the_best_evaluated_also_across_a_resume(tm
             for pay in pays:
                 await trainer.configure_envs(pay=pay)
                 training = asyncio.create_task(trainer.run())
-                await until(lambda pay=pay: trainer.stats().evaluation_return == 5 * pay)
+                while trainer.stats().evaluation_return != 5 * pay:
+                    await asyncio.sleep(0)  # so that it stops before the checkpoint is written
                 trainer.stop()
                 await training
         best = Checkpoint.read(tmp_path / "best.safetensors")

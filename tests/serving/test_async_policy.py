@@ -190,7 +190,7 @@ async def test_load_record_takes_only_a_checkpoint_that_fits(make_checkpoint, tm
         await server.load_record(tmp_path / "other")
     result = await server.forward(np.ones((1, 3)))
     assert result.version == 2
-    expected, _ = second.policy.forward({"observation": np.ones((1, 3))})
+    expected, _ = second.policy.forward({"observation": np.ones((1, 3), np.float32)})
     np.testing.assert_allclose(result.parameters, expected)
 
 
