@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--libraries", nargs="+", choices=libraries, default=libraries, help="not for W6 to W8")
     add("--venvs", type=Path, default=HERE / ".venvs", help="the peers' venvs")
     add("--device", choices=["cpu", "cuda"], default="cpu")
-    add("--out", type=Path, default=HERE / "results", help="the folder that results are added to")
+    add("--out", type=Path, default=HERE / "results", help="keeps the last result of each name")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in GROUPS | PARTS]:
         parser.error(f"there is no {unknown[0]}; choose from {known}")

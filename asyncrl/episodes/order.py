@@ -12,7 +12,7 @@ from asyncrl.arrays import Array
 T = TypeVar("T")
 
 PER_STRAGGLER = FEW = 16
-LARGEST_EXPONENT = 600  # sums of such powers are still finite
+HEAVIEST = 100  # enough to guard an action that is taken once in 1,600 decisions
 
 
 class Order(Generic[T]):
@@ -36,8 +36,8 @@ class Order(Generic[T]):
 
     def join(self, owner: T, log_prob: float) -> int:
         """The serial number of a new, open decision. `log_prob` is NaN if it wasn't drawn."""
-        surprise = 0.0 if math.isnan(log_prob) else -log_prob
-        self._weights.append(math.exp(min(surprise, LARGEST_EXPONENT)))
+        surprise = -log_prob if log_prob < 0 else 0.0
+        self._weights.append(math.exp(min(surprise, math.log(HEAVIEST))))
         self._is_open.append(True)
         self._owners.append(owner)
         return self.passed + len(self._owners) - 1

@@ -18,7 +18,7 @@ from benchmarks.recorder import Recorder
 
 
 class BatchVectorEnv(VectorEnv):
-    """Slow envs wait together. As RLlib expects, the step after an episode's end is its reset."""
+    """Slow envs wait together. RLlib takes the step after an episode's end for its reset."""
 
     def __init__(self, job: Job, size: int) -> None:
         torch.distributions.Distribution.set_default_validate_args(False)
@@ -62,6 +62,7 @@ def main() -> None:
             minibatch_size=job.minibatch_size,
             num_epochs=job.epochs,
             lambda_=0.95,
+            clip_param=0.2,
             use_kl_loss=False,
             vf_clip_param=np.inf,
         )

@@ -84,11 +84,14 @@ def main() -> None:
     advantage = GAE(gamma=0.99, lmbda=0.95, value_network=critic, average_gae=True)
     loss = ClipPPOLoss(actor, critic, entropy_bonus=False, functional=False)
     optimizer = torch.optim.Adam(loss.parameters(), job.options["learning_rate"], fused=True)
-    collector = Collector(env, actor, frames_per_batch=job.batch_size, policy_device=job.device)
+    placement = {} if job.device == "cpu" else {"policy_device": job.device}
+    collector = Collector(
+        env, actor, frames_per_batch=job.batch_size, track_traj_ids=False, **placement
+    )
 
     for number, rollouts in enumerate(collector, 1):
         with torch.no_grad():
-            batch = advantage(rollouts.to(job.device)).exclude("next", "collector").reshape(-1)
+            batch = advantage(rollouts.to(job.device)).exclude("next").reshape(-1)
         for _ in range(job.epochs):
             for rows in torch.randperm(len(batch)).split(job.minibatch_size):
                 parts = loss(batch[rows])

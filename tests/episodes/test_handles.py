@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from asyncrl import EpisodeError, Model, ObservationError, OverloadedError, SettingsError
 from asyncrl.envs.actions import Actions
-from asyncrl.episodes.order import FEW, PER_STRAGGLER, Order
+from asyncrl.episodes.order import FEW, HEAVIEST, PER_STRAGGLER, Order
 from asyncrl.episodes.store import pack_episodes, unpack_episodes
 from asyncrl.models.samplers import Dice, Sampler
 from tests.desks import PAIR, bench_for
@@ -225,7 +225,7 @@ def test_the_order_passes_the_longest_run_with_few_enough_stragglers(seed):
     rng, order, is_open, weights = random.Random(seed), Order(), [], []
     for _ in range(1000):
         if rng.random() < 0.52 or not any(is_open):
-            weights.append(math.exp(surprise := rng.expovariate(1)))
+            weights.append(min(math.exp(surprise := rng.expovariate(0.5)), HEAVIEST))
             assert order.join(len(is_open), -surprise) == len(is_open)
             is_open.append(True)
             continue
