@@ -55,6 +55,8 @@ def same_work(job: Job, *peers: Library, workers: int = 1) -> dict[Library, Job]
     jobs = {library: peer(job) for library in peers or (SB3, SAMPLE_FACTORY, TORCHRL, RLLIB)}
     if SAMPLE_FACTORY in jobs:
         jobs[SAMPLE_FACTORY] = peer(job, workers)
+    if RLLIB in jobs:
+        jobs[RLLIB] = peer(job, workers=8 if job.slow else 2)
     return {ASYNCRL: job, **jobs}
 
 

@@ -50,7 +50,7 @@ def main() -> None:
         PPOConfig()
         .environment("batch", disable_env_checking=True)
         .env_runners(
-            num_env_runners=job.workers if job.workers > 1 else 0,
+            num_env_runners=job.workers,
             num_envs_per_env_runner=job.envs // job.workers,
             gym_env_vectorize_mode="vector_entry_point",
         )
