@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from asyncrl.algorithms.base import Plan, PolicyGradient
-from asyncrl.algorithms.returns import vtrace
 from asyncrl.algorithms.schedule import Schedule
 from asyncrl.models.batch import Batch
 from asyncrl.models.config import Model
@@ -35,11 +34,7 @@ class IMPALA(PolicyGradient):
         network.observe(batch)
         log_prob, entropy, value = network.score(batch)
         staleness = batch.ratios(log_prob.detach())
-        values, last_values = network.critic.denormalize(value.detach()), network.last_values(batch)
-        advantages, returns = vtrace(
-            batch, values, last_values, staleness, self.gamma, self.gae_lambda
-        )
-        advantages = network.advantage_scaler.forward(advantages, batch.sampled)
+        advantages, returns = self._estimate(network, batch, value.detach(), staleness)
         advantages *= staleness.clamp(max=1)
 
         policy_loss = -(advantages * log_prob).mean()

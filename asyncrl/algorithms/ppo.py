@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from asyncrl.algorithms.base import Plan, PolicyGradient
-from asyncrl.algorithms.returns import vtrace
 from asyncrl.algorithms.schedule import Schedule, require_rate
 from asyncrl.errors import SettingsError, require_int
 from asyncrl.models.batch import Batch
@@ -24,8 +23,8 @@ if TYPE_CHECKING:
 
 MAX_IMPORTANCE_WEIGHT = 2.0
 USUAL_BATCH, LARGE_BATCH = 2048, 8192
-# Of a small network. A high rate finds a good policy soon, and a low one refines it.
-USUAL_RATE = Schedule({0: 1e-3, 200_000: 1e-3, 1_000_000: 2e-4})
+# Of a small network's usual rate. A high one finds a good policy soon, and a low one refines it.
+SHARE_OF_RATE = Schedule({200_000: 1, 1_000_000: 0.2})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,13 +64,9 @@ class PPO(PolicyGradient):
         network.observe(batch)
         anchor = network.assess(batch)
         staleness = batch.ratios(anchor.log_prob)
-        values, last_values = network.critic.denormalize(anchor.value), network.last_values(batch)
-        advantages, returns = vtrace(
-            batch, values, last_values, staleness, self.gamma, self.gae_lambda
-        )
+        advantages, returns = self._estimate(network, batch, anchor.value, staleness)
         network.critic.adapt(returns)
         targets = network.critic.normalize(returns)
-        advantages = network.advantage_scaler.forward(advantages, batch.sampled)
         advantages *= staleness.clamp(max=MAX_IMPORTANCE_WEIGHT)
 
         minibatch_size = self.minibatch_size or min(max(batch.joined // 4, 128), 512)
@@ -79,7 +74,7 @@ class PPO(PolicyGradient):
         rate, critic_rate = self._rates(batch)
         if rate is None and not network.policy.is_large:  # a larger batch counts as a usual one
             progress = batch.trained_steps * USUAL_BATCH // max(batch.joined, USUAL_BATCH)
-            rate = Schedule.value(USUAL_RATE, progress)
+            rate = network.usual_rate * Schedule.value(SHARE_OF_RATE, progress)
         constants = network, batch, aims, weights, (rate, critic_rate)
         for _ in range(self.epochs):
             for rows in network.minibatches(batch, minibatch_size):

@@ -56,12 +56,38 @@ def vtrace(
     The targets are V-trace's (Espeholt et al. 2018, "IMPALA"), with both clips at 1. An advantage
     is conditional on its own action, so only the later steps' ratios enter it.
     """
-    last, discounts = batch.last, gamma * ~batch.terminated
-    next_values = values.roll(-1)
-    next_values[last] = last_values
-    errors = batch.reward + discounts * next_values - values
+    errors, discounts = _errors(batch, values, last_values, gamma)
     clipped = ratios.clamp(max=1)
     factors = discounts * gae_lambda * clipped.roll(-1)
-    factors[last] = 0
+    factors[batch.last] = 0
     advantages = discounted_sums(errors, factors, batch.longest)
     return advantages, values + clipped * advantages
+
+
+def common_error(
+    batch: Batch, values: Tensor, last_values: Tensor, ratios: Tensor, gamma: float
+) -> Tensor:
+    """What to add to all values so that their one-step errors, weighted as in V-trace, cancel.
+
+    Gradient steps would move the visited states first, and until the rest followed, those would
+    look better or worse than they are (Naik et al. 2024, "Reward centering"). It is 0 where all
+    steps before an episode's last earn the same, for then the lure of the unvisited is the only
+    guide that a policy has.
+    """
+    import torch
+
+    from asyncrl.models.joint import moments_of, total
+
+    errors, discounts = _errors(batch, values, last_values, gamma)
+    error, leak = total((torch.stack([errors, 1 - discounts]) * ratios.clamp(max=1)).sum(1))
+    _, mean, variance = moments_of(batch.reward.double(), ~batch.terminated)
+    return torch.where(variance > (1e-6 * mean) ** 2, error / leak.clamp(min=1), 0)
+
+
+def _errors(
+    batch: Batch, values: Tensor, last_values: Tensor, gamma: float
+) -> tuple[Tensor, Tensor]:
+    """Each step's temporal-difference error, and the discount of what follows it."""
+    discounts, next_values = gamma * ~batch.terminated, values.roll(-1)
+    next_values[batch.last] = last_values
+    return batch.reward + discounts * next_values - values, discounts

@@ -33,6 +33,7 @@ class ActorCritic(nn.Module):
         self.critic = Critic(self.policy, model).to(device)
         self.advantage_scaler = PeakScaler().to(device)
         self.optimizer = Adam(self.policy.parameters(), self.critic.parameters())
+        self.usual_rate = 2.5e-4 if self.policy.is_large else 1e-3
         self.graphs = Graphs(device, self.policy.is_static)
         self._layout = self.policy.layout
         self._prepared: tuple[Batch | None, Tensors] = None, {}  # the inputs of the last observed
@@ -108,7 +109,7 @@ class ActorCritic(nn.Module):
     ) -> None:
         """One step of Adam. A rate left as None gets the usual one for a network of this size."""
         if learning_rate is None:
-            learning_rate = 2.5e-4 if self.policy.is_large else 1e-3
+            learning_rate = self.usual_rate
         if critic_learning_rate is None:  # a critic that lags makes a good policy collapse
             critic_learning_rate = learning_rate * (1 if self.policy.is_large else 4)
         self.optimizer.step(loss, (learning_rate, critic_learning_rate), max_grad_norm)

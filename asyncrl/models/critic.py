@@ -63,6 +63,10 @@ class Critic(nn.Module):
         """In the reward's units."""
         return values / self.moments.scale + self.moments.mean
 
+    def shift(self, amount: Tensor) -> None:
+        """Add this to every value. Normalised ones stay as they are."""
+        self.moments.mean += amount
+
     def adapt(self, returns: Tensor) -> None:
         """Follow the moments of the returns."""
         moments, layer = self.moments, self.mlp.layers[-1].data

@@ -11,7 +11,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import asyncrl
-from asyncrl import PPO, Model, Trainer
+from asyncrl import IMPALA, PPO, Model, Trainer
 from tests.batches import batch_of
 from tests.toys import Slow
 
@@ -50,6 +50,24 @@ class Echo(gymnasium.Env):
     def step(self, action):
         assert type(action) is np.int64
         return self.shown, float(action == self.shown + 12), True, False, {}
+
+
+class Spot(gymnasium.Env):
+    """One step: name the quarter of a noisy picture that has a bright spot."""
+
+    observation_space = Box(0, 255, (40, 40), np.uint8)
+    action_space = Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.picture = self.np_random.integers(100, size=(40, 40), dtype=np.uint8)
+        row, column = self.np_random.choice([2, 6, 10, 22, 26, 30], 2)
+        self.picture[row : row + 5, column : column + 5] = 255
+        self.quarter = row // 20 * 2 + column // 20
+        return self.picture, {}
+
+    def step(self, action):
+        return self.picture, float(action == self.quarter), True, False, {}
 
 
 class Stay(gymnasium.Env):
@@ -108,10 +126,41 @@ async def test_discrete_spaces_keep_their_offsets(tmp_path):
     assert (actions.tolist(), state) == ([10, 11, 12, 13], None)
 
 
+async def test_the_nature_cnn_learns():
+    async with Trainer(Spot, PPO(batch_size=256), seed=0, processes=0, actors=1) as trainer:
+        await trainer.run(steps=3000)
+        assert (await trainer.evaluate(100)).mean_return > 0.9
+
+
 async def test_truncation_bootstraps_and_termination_does_not():
     async with Trainer(Stay, PPO(batch_size=512), seed=0) as trainer:
         await trainer.run(steps=60_000)
         assert (await trainer.policy.action(0, deterministic=True)).action == 1
+
+
+@pytest.mark.parametrize("algorithm", [PPO(), IMPALA()])
+def test_costs_do_not_make_unvisited_states_look_better(make_checkpoint, algorithm):
+    network, _ = make_checkpoint(Discrete(9), Discrete(3))
+    steps = torch.arange(500)
+    batch = batch_of(
+        observation=steps % 5,
+        action=steps % 3,
+        log_prob=torch.full((500,), -np.log(3)),
+        reward=-1 + 0.1 * (steps % 2 * 2 - 1).double(),
+        terminated=steps < 0,
+        last=steps[24::25],
+        next_observation=steps[:20] % 5,
+        longest=25,
+        trained_steps=0,
+    )
+    algorithm.update(network, batch)
+    values = network.last_values(replace(batch, next_observation=torch.arange(9)))
+    assert values.tolist() == pytest.approx([-1 / (1 - algorithm.gamma)] * 9, rel=0.05)
+
+
+async def test_a_reward_that_never_varies_leaves_it_curious_enough_for_mountain_car():
+    async with Trainer("MountainCar-v0", seed=0) as trainer:
+        assert (await trainer.run(until_return=-190, steps=1_000_000)).solved
 
 
 @pytest.mark.parametrize("seed", range(5))

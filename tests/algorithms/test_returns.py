@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from asyncrl import vtrace
+from asyncrl.algorithms.returns import common_error
 from tests.batches import batch_of
 
 
@@ -48,3 +49,28 @@ def test_advantages_match_the_literal_formula(seed):
     expected = [literal_vtrace(*segment, gae_lambda) for segment in segments]
     torch.testing.assert_close(advantages, joined([pair[0] for pair in expected]))
     torch.testing.assert_close(targets, joined([pair[1] for pair in expected]))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_common_error_is_the_shift_after_which_errors_cancel(seed):
+    rng = np.random.default_rng(seed)
+    rewards, ratios = rng.normal(-1, 0.1, (20, 9)), np.exp(rng.normal(size=(20, 9)))
+    terminated, values = rng.random((20, 9)) < seed / 20, torch.tensor(rng.normal(size=(20, 10)))
+    batch = batch_of(
+        reward=rewards.ravel(), terminated=terminated.ravel(), last=np.arange(8, 180, 9)
+    )
+    shift = common_error(
+        batch, values[:, :-1].ravel(), values[:, -1], torch.tensor(ratios.ravel()), 0.875
+    )
+    shifted = (values + shift).numpy()
+    errors = rewards + 0.875 * ~terminated * shifted[:, 1:] - shifted[:, :-1]
+    assert (errors * np.minimum(ratios, 1)).sum() == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize("cost", [0, 0.1, 1e6])
+def test_there_is_no_common_error_while_only_the_last_steps_earn_otherwise(cost):
+    terminated = np.arange(300) % 7 == 0
+    batch = batch_of(
+        reward=np.where(terminated, 5, -cost), terminated=terminated, last=np.array([299])
+    )
+    assert common_error(batch, torch.zeros(300), torch.zeros(1), torch.ones(300), 0.99) == 0
