@@ -13,7 +13,7 @@ from asyncrl.envs.fields import Items, Leaf, Tree
 from asyncrl.errors import SettingsError
 from asyncrl.models.config import Model, image_axes
 from asyncrl.models.inputs import Inputs, Tensors, is_item
-from asyncrl.models.transfers import Constant, has_mixed_precision
+from asyncrl.models.transfers import Constant, convolves_in_bfloat16
 
 NATURE_SIDE = 36  # the least that the Nature CNN's strides leave anything of
 ITEM_FEATURES = 64
@@ -69,10 +69,10 @@ class Convolutions(nn.Module):
     def forward(self, tensors: Tensors) -> Tensor:
         # Channels last in memory, which convolutions are fastest on.
         x = tensors[self._leaf.name].movedim(self._axes, [1, 2]).contiguous()
-        is_mixed = self.is_large and has_mixed_precision(x.device)
+        is_mixed = self.is_large and convolves_in_bfloat16(x.device, self.training)
         # A cache of cast weights would be out of date in a graph's second replay.
         with (
-            torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
+            torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False)
             if is_mixed
             else nullcontext()
         ):

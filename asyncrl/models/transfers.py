@@ -13,6 +13,13 @@ def has_mixed_precision(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def convolves_in_bfloat16(device: torch.device, is_learning: bool) -> bool:
+    """On a CPU that has instructions for it, this halves the time of a learner's large batches."""
+    if device.type == "cpu":
+        return is_learning and torch.cpu._is_avx512_bf16_supported()
+    return has_mixed_precision(device)
+
+
 def upload(array: Array, device: torch.device) -> Tensor:
     """The copy goes on while the host prepares and queues the work that follows it."""
     tensor = torch.from_numpy(array)

@@ -68,6 +68,15 @@ def test_an_image_of_any_size_and_order_gets_a_modest_network(shape, axes):
     assert network.evaluate({"observation": space.sample()[None]})[0].shape == (1, 3)
 
 
+def test_a_learners_nature_cnn_is_near_an_actors_whatever_it_computes_in():
+    torch.manual_seed(0)
+    network = PolicyNetwork(Spaces(Box(0, 1, (4, 84, 84)), Discrete(3)), Model())
+    inputs = {"observation": torch.randn(8, 4, 84, 84)}
+    learners, actors = (network.train(mode).encoder(inputs) for mode in (True, False))
+    assert learners.dtype == torch.float32
+    assert (learners - actors).norm() < 0.02 * actors.norm()
+
+
 @pytest.mark.parametrize("stack", [False, True])
 def test_a_sequences_padding_has_no_effect_and_its_order_has(make_checkpoint, stack):
     space = Sequence(Box(-1, 1, (2,)), stack=stack)
