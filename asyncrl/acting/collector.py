@@ -8,6 +8,7 @@ import numpy as np
 from asyncrl.acting.recorder import Recorder
 from asyncrl.arrays import Array, grown
 from asyncrl.envs.board import Board, Steps
+from asyncrl.envs.layout import stuck
 from asyncrl.errors import ObservationError
 from asyncrl.reporting.stats import RECENT_EPISODES
 
@@ -55,8 +56,8 @@ class Collector:
             self.dropped_steps += int((~good).sum())
             self._record(rows[good], Steps(*(column[good] for column in steps)))
             self.recorder.close(rows[~good])
-            stuck = self.board.layout.stuck(steps.reached, steps.ended)
-            self._on_unusable(rows[~good | stuck], error)
+            is_stuck = stuck(self.board.layout.split(steps.reached), steps.ended)
+            self._on_unusable(rows[~good | is_stuck], error)
         else:
             self._record(rows, steps)
 

@@ -97,7 +97,7 @@ class Layout:
         fields = self.split(rows)
         for leaf in self.leaves:
             leaf.require_usable(fields[leaf.name])
-        if MASK in fields and self.stuck(rows, ended).any():
+        if MASK in fields and stuck(fields, ended).any():
             raise ObservationError(
                 f"the {MASK} allows no action, or is missing, and the episode has not ended"
             )
@@ -109,11 +109,6 @@ class Layout:
             if (elements := leaf.usable(fields[leaf.name])) is not None:
                 good &= elements.reshape(len(rows), -1).all(1)
         return good
-
-    def stuck(self, rows: Array, ended: Array | bool) -> Array:
-        """For each row, whether its episode goes on with no action allowed."""
-        mask = self.split(rows).get(MASK)
-        return np.zeros_like(ended) if mask is None else np.asarray(~(mask.any(-1) | ended))
 
     def request(self, observation: Any, mask: Any, state: Any) -> tuple[Fields, bool]:
         """A caller's arguments, copied, with a batch axis; and whether they came without one."""
@@ -174,6 +169,12 @@ class Layout:
             if self.initial_state is None:
                 raise ObservationError("this policy has no memory, so state must be None")
             fields[STATE] = _state(state, self.initial_state, batch)
+
+
+def stuck(fields: Fields, ended: Array | bool) -> Array:
+    """For each row, whether its episode goes on with no action allowed."""
+    mask = fields.get(MASK)
+    return np.zeros_like(ended) if mask is None else np.asarray(~(mask.any(-1) | ended))
 
 
 def observes_mask(spaces: Spaces) -> bool:
