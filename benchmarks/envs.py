@@ -58,7 +58,8 @@ def make_env(env_id: str) -> Any:
         return gym.wrappers.TransformObservation(make_env("CartPole-v1"), lambda x: x[::2], space)
     if env_id == PONG:
         frames = gym.make(f"ale_py:{PONG}", frameskip=1, disable_env_checker=True)
-        return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(frames), 4)
+        stack = gym.wrappers.FrameStack if IS_OLD_GYMNASIUM else gym.wrappers.FrameStackObservation
+        return stack(gym.wrappers.AtariPreprocessing(frames), 4)
     return gym.make(env_id, disable_env_checker=True)
 
 

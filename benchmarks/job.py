@@ -36,7 +36,7 @@ class Job:
     # Peers only.
     normalize_observations: bool = False
     anneal_steps: int | None = None  # SB3: the learning rate and clip range fall to 0 over these
-    threads: int = 1  # torch's
+    threads: int = 1  # SB3: torch's
     threaded: bool = False  # SB3: slow envs wait in a thread each, not in coroutines
     workers: int = 1  # Sample Factory and RLlib: processes that share the envs
 

@@ -72,7 +72,10 @@ SB3 = Library(
     ),
 )
 SAMPLE_FACTORY = Library(
-    "sf", "Sample Factory", "run_sample_factory", ("sample-factory==2.1.1", "numpy<2")
+    "sf",
+    "Sample Factory",
+    "run_sample_factory",
+    ("sample-factory==2.1.1", "numpy<2", "ale-py==0.10.2"),
 )
 TORCHRL = Library("torchrl", "TorchRL", "run_torchrl", ("torchrl==0.15.0", "gymnasium"))
 RLLIB = Library("rllib", "RLlib", "run_rllib", ("ray[rllib]==2.61.0",), is_isolated=True)

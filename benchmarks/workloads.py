@@ -90,6 +90,7 @@ PONG_8 = Job(
     minibatch_size=256,
     epochs=4,
 )
+PEERS_PONG_8 = replace(PONG_8, threads=2, options={"learning_rate": 2.5e-4})
 
 # rl-baselines3-zoo's tuned PPO for CartPole-v1.
 SB3_ZOO = Job(
@@ -206,7 +207,7 @@ SPEED = (
         "W3b",
         "1,024 slow envs",
         Throughput(seconds=15),
-        same_work(SLOW_1024, SB3, SAMPLE_FACTORY, workers=32)
+        same_work(SLOW_1024, workers=32)
         | {ASYNCRL: replace(derived(SLOW_1024), processes=2), ASYNCRL_GUEST: derived(SLOW_1024)},
         "85% of the ceiling",
     ),
@@ -281,8 +282,8 @@ SPEED = (
         "W5",
         "Pong, Nature CNN",
         TrainingThroughput(seconds=25),
-        {ASYNCRL: PONG_8, SB3: replace(PONG_8, threads=2, options={"learning_rate": 2.5e-4})},
-        "2x SB3",
+        {ASYNCRL: PONG_8} | dict.fromkeys((SB3, SAMPLE_FACTORY), PEERS_PONG_8),
+        "2x any peer",
     ),
     Workload(
         "W5",

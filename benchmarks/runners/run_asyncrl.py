@@ -20,6 +20,7 @@ CURVE_POINTS = 100
 
 
 def scheduled(value: object) -> object:
+    """A preset's schedule is a table, whose keys are text."""
     if not isinstance(value, dict):
         return value
     return asyncrl.Schedule({int(steps): rate for steps, rate in value.items()})

@@ -17,7 +17,7 @@ from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 from signal_slot.signal_slot import EventLoopObject
 
-from benchmarks.envs import batch_for
+from benchmarks.envs import PONG, batch_for
 from benchmarks.job import Job
 from benchmarks.mlp import Mlp
 from benchmarks.recorder import Recorder
@@ -27,6 +27,12 @@ ACTOR_LAYERS = ("actor_encoder.", "action_parameterization.")
 NORMALIZER = "obs_normalizer.running_mean_std.running_mean_std.obs."
 NORMALIZER_EPSILON = 1e-5
 NORMALIZER_CLIP = 5.0
+NATURE_CNN = {
+    "encoder_conv_architecture": "convnet_atari",
+    "actor_critic_share_weights": True,
+    "nonlinearity": "relu",
+    "obs_scale": 255,
+}
 
 
 class PackedEnv(gym.Env):
@@ -109,6 +115,7 @@ def make_config(recorder: Recorder) -> Any:
         "use_rnn": False,
         "actor_critic_share_weights": False,
         "nonlinearity": "tanh",
+        **(NATURE_CNN if job.env_id == PONG else {}),
         **job.options,
     }
     argv = [f"--{name}={value}" for name, value in flags.items()]
@@ -130,7 +137,10 @@ def main() -> None:
     register_env(ENV_NAME, partial(PackedEnv, recorder.job))
     _, runner = make_runner(make_config(recorder))
     Follow(runner, recorder)
-    sys.exit(runner.init() or runner.run())
+    status = runner.init() or runner.run()
+    returns = runner.policy_avg_stats.get("reward", [[]])[0]
+    recorder.note_return(runner.env_steps[0], float(np.mean(returns)) if returns else None)
+    sys.exit(status)
 
 
 if __name__ == "__main__":
