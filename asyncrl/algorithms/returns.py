@@ -9,6 +9,8 @@ from asyncrl.models.batch import Batch
 if TYPE_CHECKING:
     from torch import Tensor
 
+STANDARD_ERRORS = 3  # within which a batch's mean error may be luck
+
 
 def discounted_sums(terms: Tensor, factors: Tensor, longest: int) -> Tensor:
     """Solve x[t] = terms[t] + factors[t] * x[t + 1], in log2(longest) passes.
@@ -67,21 +69,27 @@ def vtrace(
 def common_error(
     batch: Batch, values: Tensor, last_values: Tensor, ratios: Tensor, gamma: float
 ) -> Tensor:
-    """What to add to all values so that their one-step errors, weighted as in V-trace, cancel.
+    """What to add to all values so that their one-step errors cancel, to within chance.
 
     Gradient steps would move the visited states first, and until the rest followed, those would
     look better or worse than they are (Naik et al. 2024, "Reward centering"). It is 0 where all
-    steps before an episode's last earn the same, for then the lure of the unvisited is the only
-    guide that a policy has.
+    steps before an episode's last earn the same: only such optimism can then lead to a goal.
     """
     import torch
 
     from asyncrl.models.joint import moments_of, total
 
     errors, discounts = _errors(batch, values, last_values, gamma)
-    error, leak = total((torch.stack([errors, 1 - discounts]) * ratios.clamp(max=1)).sum(1))
-    _, mean, variance = moments_of(batch.reward.double(), ~batch.terminated)
-    return torch.where(variance > (1e-6 * mean) ** 2, error / leak.clamp(min=1), 0)
+    weights = ratios.clamp(max=1)
+    errors, leaks = weights * errors, weights * (1 - discounts)  # adding 1 takes `leaks` from them
+    error, squares, leak = total(torch.stack([errors, errors.square(), leaks]).sum(1))
+    chance = STANDARD_ERRORS * squares.sqrt()
+    # With a leak below 1, the batch is shorter than the horizon, and is trusted only that far.
+    shift = (error - error.clamp(-chance, chance)) / leak.clamp(min=1)
+
+    goes_on = (~batch.terminated).index_fill_(0, batch.last, False)
+    _, mean, variance = moments_of(batch.reward.to(torch.float64, copy=True), goes_on)
+    return torch.where((variance > (1e-6 * mean) ** 2) & (leak > 0), shift, 0)
 
 
 def _errors(

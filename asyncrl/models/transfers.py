@@ -16,7 +16,7 @@ def has_mixed_precision(device: torch.device) -> bool:
 def convolves_in_bfloat16(device: torch.device, is_learning: bool) -> bool:
     """On a CPU that has instructions for it, this halves the time of a learner's large batches."""
     if device.type == "cpu":
-        return is_learning and torch.cpu._is_avx512_bf16_supported()
+        return is_learning and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return has_mixed_precision(device)
 
 

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from asyncrl import vtrace
-from asyncrl.algorithms.returns import common_error
+from asyncrl import common_error, vtrace
 from tests.batches import batch_of
 
 
@@ -52,25 +51,36 @@ def test_advantages_match_the_literal_formula(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_the_common_error_is_the_shift_after_which_errors_cancel(seed):
+def test_the_common_error_leaves_three_standard_errors(seed):
     rng = np.random.default_rng(seed)
-    rewards, ratios = rng.normal(-1, 0.1, (20, 9)), np.exp(rng.normal(size=(20, 9)))
-    terminated, values = rng.random((20, 9)) < seed / 20, torch.tensor(rng.normal(size=(20, 10)))
+    rewards, ratios = rng.normal((-1) ** seed, 0.1, (20, 9)), np.exp(rng.normal(size=(20, 9)))
+    terminated, values = rng.random((20, 9)) < seed / 20, rng.normal(0, 0.3, (20, 10))
     batch = batch_of(
         reward=rewards.ravel(), terminated=terminated.ravel(), last=np.arange(8, 180, 9)
     )
-    shift = common_error(
-        batch, values[:, :-1].ravel(), values[:, -1], torch.tensor(ratios.ravel()), 0.875
+    columns = map(torch.tensor, (values[:, :-1].ravel(), values[:, -1], ratios.ravel()))
+    shift = common_error(batch, *columns, 0.875).item()
+    before, after = (
+        np.minimum(ratios, 1) * (rewards + 0.875 * ~terminated * each[:, 1:] - each[:, :-1])
+        for each in (values, values + shift)
     )
-    shifted = (values + shift).numpy()
-    errors = rewards + 0.875 * ~terminated * shifted[:, 1:] - shifted[:, :-1]
-    assert (errors * np.minimum(ratios, 1)).sum() == pytest.approx(0, abs=1e-9)
+    assert after.sum() == pytest.approx((-1) ** seed * 3 * np.linalg.norm(before))
 
 
-@pytest.mark.parametrize("cost", [0, 0.1, 1e6])
-def test_there_is_no_common_error_while_only_the_last_steps_earn_otherwise(cost):
-    terminated = np.arange(300) % 7 == 0
-    batch = batch_of(
-        reward=np.where(terminated, 5, -cost), terminated=terminated, last=np.array([299])
-    )
-    assert common_error(batch, torch.zeros(300), torch.zeros(1), torch.ones(300), 0.99) == 0
+STEPS = np.arange(300)
+ENDS = STEPS % 30 == 29
+
+
+@pytest.mark.parametrize(
+    ("reward", "terminated", "gamma"),
+    [
+        pytest.param(np.where(ENDS, 0, -0.1), ENDS, 0.99, id="a goal"),
+        pytest.param(np.where(STEPS % 7, -1e6, 5), STEPS % 7 == 0, 0.99, id="goals in segments"),
+        pytest.param(np.where(ENDS, -2, -1.0), STEPS < 0, 0.99, id="a penalty at the time limit"),
+        pytest.param(np.where(STEPS % 100, 0, -1.0), STEPS < 0, 0.99, id="rare rewards"),
+        pytest.param(-1 - STEPS % 2 / 10, STEPS < 0, 1, id="no discount and no end"),
+    ],
+)
+def test_there_is_no_common_error_with(reward, terminated, gamma):
+    batch = batch_of(reward=reward, terminated=terminated, last=STEPS[ENDS])
+    assert common_error(batch, torch.zeros(300), torch.zeros(10), torch.ones(300), gamma) == 0
