@@ -19,7 +19,8 @@ from asyncrl.cluster.operator import Operator
 from asyncrl.envs.source import EnvLike
 from asyncrl.envs.spaces import Spaces
 from asyncrl.envs.text import Messages, TextTask, checked_chat
-from asyncrl.episodes.handle import Episode, EpisodeHost, LocalEpisode
+from asyncrl.episodes.handle import Episode, EpisodeHost
+from asyncrl.episodes.local import LocalEpisode
 from asyncrl.episodes.terms import Terms
 from asyncrl.errors import UsageError, require_int, require_number
 from asyncrl.files import PathLike

@@ -10,7 +10,8 @@ from gymnasium.spaces import Box, Discrete
 from asyncrl import Limits, Spaces
 from asyncrl.episodes.courier import Courier
 from asyncrl.episodes.desk import Desk
-from asyncrl.episodes.handle import EpisodeHost, LocalEpisode
+from asyncrl.episodes.handle import EpisodeHost
+from asyncrl.episodes.local import LocalEpisode
 from asyncrl.serving.async_policy import OwnPolicy
 from asyncrl.tasks import task_group
 from asyncrl.wire.connection import Route

@@ -26,7 +26,7 @@ from asyncrl.cluster.directory import Directory, Member, Order
 from asyncrl.cluster.visitor import Visitor
 from asyncrl.errors import SettingsError, UnavailableError
 from asyncrl.options import Supervision
-from asyncrl.reporting.progress import Display
+from asyncrl.reporting.progress import logger
 from asyncrl.tasks import task_group
 from asyncrl.trainer import Trainer
 from asyncrl.wire.addresses import at_host, checked, host_of
@@ -93,7 +93,7 @@ def learner(
     @asynccontextmanager
     async def admitting() -> AsyncIterator[None]:
         bound = await trainer.admit_actors(address, keys=keys)
-        Display().log.info("listening", address=bound)
+        logger().info("listening", address=bound)
         async with nullcontext() if job.redis is None else _leading(trainer, job, bound, advertise):
             yield
 
@@ -156,7 +156,7 @@ def actor(
         route.address = checked(learner or USUAL_ADDRESS, keys is not None, listens=False)
     rules = Supervision(**{k: v for k, v in vars(supervision).items() if v is not None})
     wishes = Wishes(actors=actors, envs_per_actor=envs_per_actor, processes=0, supervision=rules)
-    log = Display().log
+    log = logger()
     visitor = Visitor(env, wishes, route, lambda: log.info("joined", learner=route.address))
 
     async def act() -> None:

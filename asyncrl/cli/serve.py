@@ -14,7 +14,7 @@ from asyncrl.errors import AsyncRLError
 from asyncrl.models.checkpoint import Checkpoint, file_at
 from asyncrl.options import Limits
 from asyncrl.remote.server import Server
-from asyncrl.reporting.progress import Display
+from asyncrl.reporting.progress import logger
 from asyncrl.serving.async_policy import OwnPolicy
 from asyncrl.wire.keys import ServerKeys, generate
 
@@ -35,7 +35,7 @@ def serve(
     keys
         The server's file from asyncrl keygen, which any address but loopback needs.
     """
-    file, log = file_at(checkpoint), Display().log
+    file, log = file_at(checkpoint), logger()
     known = None if keys is None else ServerKeys.read(keys)
     seen, saved = _identity(file), Checkpoint.read(file)
     policy = OwnPolicy(saved.tried_policy())

@@ -60,9 +60,7 @@ class Desk:
         if key is not None and (key in books.open or not 0 < key <= 1 << KEY_BITS):
             raise SettingsError(f"a new episode's number must be unused, from 1 to 2^{KEY_BITS}")
         story = Story(key or new_key(), terms, books)
-        books.open[story.key] = story
-        if terms.id is not None:
-            books.named[terms.id] = story
+        story.register()
         story.review()
         return story
 

@@ -70,9 +70,7 @@ def unpack_episodes(desk: Desk, content: Mapping[str, Any]) -> None:
         story.unsettled = {index: steps[index] for index in saved["unsettled"]}
         recorded += [(s.serial, story, s) for s in steps.values() if s.serial is not None]
         if saved["is_open"]:
-            books.open[story.key] = story
-            if story.terms.id is not None:
-                books.named[story.terms.id] = story
+            story.register()
     for serial, (_, story, step) in enumerate(sorted(recorded, key=lambda each: each[0])):
         story.hold(step)
         books.pending_steps += step.reached is not None

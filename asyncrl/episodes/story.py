@@ -77,11 +77,17 @@ class Story:
             raise EpisodeError(f"{self.name} {self.ending}; start a new one")
         self.expires = self._books.now + self.terms.ttl
 
+    def register(self) -> None:
+        """Let calls find it."""
+        self._books.open[self.key] = self
+        if self.terms.id is not None:
+            self._books.named[self.terms.id] = self
+
     def decide(
         self, row: Array, sample: Array, log_prob: float, version: int, is_drawn: bool
     ) -> None:
         books, previous = self._books, self.latest
-        index = 0 if self.context is None else self.context.step + 1
+        index = decisions(self.context)
         due = books.now + self.terms.wait
         step = Step(index, row, sample, log_prob if is_drawn else math.nan, version, due)
         if self.terms.record and books.has_room():
@@ -104,7 +110,7 @@ class Story:
 
     def reward(self, reward: float, index: int | None, final: bool) -> None:
         self.catch_up()
-        made = 0 if self.context is None else self.context.step + 1
+        made = decisions(self.context)
         index = made - 1 if index is None else index
         if not 0 <= index < made:
             raise EpisodeError(f"{self.name} has made {made} decisions, so none is there to reward")
@@ -273,3 +279,8 @@ class Story:
         self._books.pending_steps -= count
         self._ready, self._cut_at = 0, math.inf
         return [self.held.popleft() for _ in range(count)]
+
+
+def decisions(latest: EpisodeContext | None) -> int:
+    """How many an episode has made."""
+    return 0 if latest is None else latest.step + 1

@@ -8,9 +8,10 @@ from dataclasses import asdict
 from typing import Any, Self
 
 from asyncrl.arrays import Array
+from asyncrl.episodes.arguments import checked_reward, one_observation
 from asyncrl.episodes.desk import new_key
-from asyncrl.episodes.handle import Episode, checked_reward, one_observation
-from asyncrl.episodes.story import EpisodeContext
+from asyncrl.episodes.handle import Episode
+from asyncrl.episodes.story import EpisodeContext, decisions
 from asyncrl.episodes.terms import Terms, require_id
 from asyncrl.errors import EpisodeError, OverloadedError, UnavailableError
 from asyncrl.remote.line import succeeded
@@ -174,7 +175,7 @@ class RemoteEpisode(Episode):
 
     @property
     def _decisions(self) -> int:
-        return 0 if self._context is None else self._context.step + 1
+        return decisions(self._context)
 
     def _count(self, log_prob: float, version: int) -> None:
         self._context = EpisodeContext(self._decisions, log_prob, version)

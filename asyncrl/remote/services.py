@@ -7,8 +7,8 @@ from typing import Any
 from asyncrl.arrays import Array
 from asyncrl.envs.fields import Fields
 from asyncrl.envs.layout import STATE
+from asyncrl.episodes.arguments import checked_reward
 from asyncrl.episodes.desk import Desk
-from asyncrl.episodes.handle import checked_reward
 from asyncrl.episodes.story import Story
 from asyncrl.episodes.terms import Terms
 from asyncrl.errors import EpisodeError, require_one_of

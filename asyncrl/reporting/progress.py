@@ -12,19 +12,24 @@ from asyncrl.reporting.stats import Stats
 from asyncrl.tasks import gather
 
 
+def logger() -> Any:
+    """One that writes to standard error."""
+    renderer: Any = structlog.processors.LogfmtRenderer(key_order=["timestamp", "event"])
+    if sys.stderr.isatty():
+        renderer = structlog.dev.ConsoleRenderer(sort_keys=False, pad_event_to=0)
+    return structlog.wrap_logger(
+        structlog.PrintLogger(sys.stderr),
+        processors=[structlog.processors.TimeStamper(fmt="iso"), renderer],
+    )
+
+
 class Display:
     """Writes events and progress to standard error."""
 
     def __init__(self) -> None:
         self._is_terminal = sys.stderr.isatty()
         self.interval = 0.1 if self._is_terminal else 2.0
-        renderer: Any = structlog.dev.ConsoleRenderer(sort_keys=False, pad_event_to=0)
-        if not self._is_terminal:
-            renderer = structlog.processors.LogfmtRenderer(key_order=["timestamp", "event"])
-        self.log = structlog.wrap_logger(
-            structlog.PrintLogger(sys.stderr),
-            processors=[structlog.processors.TimeStamper(fmt="iso"), renderer],
-        )
+        self.log = logger()
 
     async def follow(
         self, training: Awaitable[Stats], updates: AsyncIterator[Stats], total_steps: int | None
