@@ -11,6 +11,7 @@ from asyncrl.algorithms.catalog import algorithm_from, head_for
 from asyncrl.algorithms.grpo import GRPO
 from asyncrl.algorithms.off_policy import OffPolicy
 from asyncrl.algorithms.ppo import PPO
+from asyncrl.envs.actions import Actions
 from asyncrl.envs.pool import Pool
 from asyncrl.envs.source import EnvSource
 from asyncrl.errors import (
@@ -26,6 +27,7 @@ from asyncrl.options import Limits, Logging, Rank, Ray, Supervision
 from asyncrl.settings import Inference, Settings, Transport
 
 DEFAULT_ENVS = 64
+CONTROL_ENVS = 16  # with real actions, fewer and longer rollouts learn more from each step
 REPLAY_ENVS = 8  # with replay the learner sets the pace, and fewer envs finish episodes sooner
 MAX_DEFAULT_PROCESSES = 8
 MAX_ACTORS = 1_000_000
@@ -131,6 +133,8 @@ class Wishes:
         if start is not None:
             start.require_head(head_for(algorithm))
         envs, cores = DEFAULT_ENVS, self.limits.cores  # the learner's too, since actors are niced
+        if Actions(source.spaces.action_space).reals and not source.is_team:
+            envs = CONTROL_ENVS
         if cluster_cpus is not None:
             cores = max(cluster_cpus - self._own_learners, 1)
         if isinstance(algorithm, OffPolicy):

@@ -202,6 +202,12 @@ async def test_two_trainers_share_a_loop():
     ) == [True, True]
 
 
+@pytest.mark.parametrize(("env", "envs"), [("CartPole-v1", 64), ("Pendulum-v1", 16)])
+async def test_real_actions_get_fewer_envs_by_default(env, envs):
+    async with Trainer(env, processes=2) as trainer:
+        assert trainer.settings.actors * trainer.settings.envs_per_actor == envs
+
+
 async def test_a_vector_env_with_workers_of_its_own_trains_and_is_cleaned_up(leftovers):
     left = leftovers()
     async with Trainer(lambda: AsyncVectorEnv([Counter] * 2), QUICK) as trainer:
