@@ -18,8 +18,9 @@ from asyncrl.wire.segments import Segments
 from tests.batches import pack
 
 PLAIN = Spaces(Box(1000, 1001, (3,)), Box(-1, 1, (2,)))
+# The image is too small for the Nature CNN, whose 16-bit rounding would hide a fault.
 NESTED = Spaces(
-    Dict(image=Box(0, 255, (36, 36, 1), np.uint8), items=Sequence(Box(0, 9, (2,)))), Discrete(3)
+    Dict(image=Box(0, 255, (20, 20, 1), np.uint8), items=Sequence(Box(0, 9, (2,)))), Discrete(3)
 )
 WHOLE = PPO(epochs=3, minibatch_size=10_000, entropy_coefficient=0.01)
 

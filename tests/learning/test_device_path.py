@@ -112,7 +112,8 @@ def batches(config, count):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
-def test_replayed_steps_learn_what_plain_ones_do(name, device):
+def test_replayed_steps_learn_what_plain_ones_do(name, device, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # so that any CPU computes in 32 bits
     states = []
     for is_graphed in (False, True):
         trainee, config = trainee_of(*CASES[name], device)
