@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from asyncrl import DQN, SettingsError, Trainer
+from asyncrl import DQN, Model, SettingsError, Trainer
 from tests.toys import run_script
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -43,7 +43,10 @@ def test_actor_processes_learn_with_memory_and_masks_and_import_no_torch(tmp_pat
 async def test_dqn_explores_as_the_server_says_and_it_is_replaced_if_it_dies(leftovers, caplog):
     left, me = leftovers(), psutil.Process()
     algorithm = DQN(warmup_steps=0, epsilon=0, learning_rate=1e-12)
-    async with Trainer("CartPole-v1", algorithm, inference="central", processes=1) as trainer:
+    fixed = {"model": Model(normalize=False), "seed": 0}  # moving moments would change the policy
+    async with Trainer(
+        "CartPole-v1", algorithm, inference="central", processes=1, **fixed
+    ) as trainer:
         stats = await trainer.run(steps=3000)
         greedy = await trainer.evaluate(100)
         assert stats.mean_return == pytest.approx(greedy.mean_return, rel=0.25)
