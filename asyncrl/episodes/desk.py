@@ -89,6 +89,7 @@ class Desk:
             rows, span = await self.policy.ask(fields, not deterministic)
         finally:
             story.is_deciding = False
+            story.renew()
         self.require_open()
         story.touch()
         mine = span.start

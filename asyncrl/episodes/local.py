@@ -17,7 +17,8 @@ class LocalEpisode(Episode):
     @property
     def active(self) -> bool:
         story, desk = self._story, self._desk
-        return story.ending is None and desk.books.now < story.expires and not desk.is_closed
+        is_in_time = story.is_deciding or desk.books.now < story.expires
+        return story.ending is None and is_in_time and not desk.is_closed
 
     @property
     def context(self) -> EpisodeContext | None:

@@ -75,6 +75,9 @@ class Story:
         self.catch_up()
         if self.ending is not None:
             raise EpisodeError(f"{self.name} {self.ending}; start a new one")
+        self.renew()
+
+    def renew(self) -> None:
         self.expires = self._books.now + self.terms.ttl
 
     def register(self) -> None:
@@ -125,7 +128,7 @@ class Story:
             )
         step.reward, step.is_paid = (step.reward or 0.0) + reward, final
         self.total += reward
-        self.expires = self._books.now + self.terms.ttl
+        self.renew()
         self._settle(step)
         self.review()
 
@@ -195,6 +198,8 @@ class Story:
         if now < self._alarm_at:
             return
         self.silence()
+        if self.is_deciding:  # the application is waiting for us, and not the reverse
+            self.renew()
         if now >= self.expires:
             self.leave(f"expired after {self.terms.ttl:g} s without a call")
         for step in list(takewhile(lambda step: now >= step.due, self.unsettled.values())):

@@ -24,6 +24,30 @@ def policy(make_checkpoint):
     return make_checkpoint(PAIR.observation_space, PAIR.action_space)[1].policy
 
 
+@pytest.mark.parametrize("alarm_rings", [False, True])
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_the_wait_for_an_action_is_not_time_without_a_call(policy, alarm_rings, is_cancelled):
+    async with bench_for(policy) as bench:
+        episode = await bench.start_episode(ttl=5)
+        acting = asyncio.create_task(episode.act([0, 0]))
+        await asyncio.sleep(0)
+        assert not acting.done()
+        bench.books.epoch -= 12
+        assert episode.active
+        if alarm_rings:
+            bench.wait(0)
+        if is_cancelled:
+            acting.cancel()
+            await asyncio.wait([acting])
+        else:
+            await acting
+        bench.wait(4)
+        assert episode.active
+        bench.wait(2)
+        with pytest.raises(EpisodeError, match="expired after 5 s"):
+            await episode.act([0, 0])
+
+
 async def test_late_rewards_reach_their_own_decisions(policy):
     async with bench_for(policy) as bench:
         episode = await bench.start_episode(id="a", reward_wait=30)
