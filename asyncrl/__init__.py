@@ -9,7 +9,7 @@ from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.grpo import GRPO
 from asyncrl.algorithms.impala import IMPALA
 from asyncrl.algorithms.ppo import PPO
-from asyncrl.algorithms.returns import common_error, vtrace
+from asyncrl.algorithms.returns import estimate_advantages, vtrace
 from asyncrl.algorithms.sac import SAC
 from asyncrl.algorithms.schedule import Schedule
 from asyncrl.algorithms.views import SlidingWindows, Trajectories, WholeEpisodes
@@ -102,8 +102,8 @@ __all__ = [
     "UsageError",
     "WeightReceiver",
     "WholeEpisodes",
-    "common_error",
     "connect",
+    "estimate_advantages",
     "load",
     "pull_weights",
     "threaded",

@@ -133,8 +133,6 @@ class Wishes:
         if start is not None:
             start.require_head(head_for(algorithm))
         envs, cores = DEFAULT_ENVS, self.limits.cores  # the learner's too, since actors are niced
-        if Actions(source.spaces.action_space).reals and not source.is_team:
-            envs = CONTROL_ENVS
         if cluster_cpus is not None:
             cores = max(cluster_cpus - self._own_learners, 1)
         if isinstance(algorithm, OffPolicy):
@@ -148,8 +146,10 @@ class Wishes:
                 source.spaces, model, start.about.get("algorithm", {}) if start else {}
             )
             envs, cores = REPLAY_ENVS, max(cores // 2, 1)
-        if isinstance(algorithm, GRPO):
+        elif isinstance(algorithm, GRPO):
             return self._for_text(source, model, algorithm)
+        elif Actions(source.spaces.action_space).reals and not source.is_team:
+            envs = CONTROL_ENVS
         processes = self._processes(source, pool, cores)
         if self.inference == "central" and not processes:
             raise SettingsError("central inference serves actor processes; set processes too")

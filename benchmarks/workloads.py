@@ -90,7 +90,17 @@ PONG_8 = Job(
     minibatch_size=256,
     epochs=4,
 )
-PEERS_PONG_8 = replace(PONG_8, threads=2, options={"learning_rate": 2.5e-4})
+SB3_PONG_8 = replace(PONG_8, threads=2, options={"learning_rate": 2.5e-4})
+SAMPLE_FACTORY_PONG_8 = replace(
+    PONG_8,
+    options={
+        "learning_rate": 2.5e-4,
+        "encoder_conv_architecture": "convnet_atari",
+        "actor_critic_share_weights": True,
+        "nonlinearity": "relu",
+        "obs_scale": 255,
+    },
+)
 
 # rl-baselines3-zoo's tuned PPO for CartPole-v1.
 SB3_ZOO = Job(
@@ -282,7 +292,7 @@ SPEED = (
         "W5",
         "Pong, Nature CNN",
         TrainingThroughput(seconds=25),
-        {ASYNCRL: PONG_8} | dict.fromkeys((SB3, SAMPLE_FACTORY), PEERS_PONG_8),
+        {ASYNCRL: PONG_8, SB3: SB3_PONG_8, SAMPLE_FACTORY: SAMPLE_FACTORY_PONG_8},
         "2x any peer",
     ),
     Workload(

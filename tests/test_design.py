@@ -16,7 +16,7 @@ PUBLIC = """
     Pool threaded Spaces TextTask Episode
     load AsyncPolicy Sampler PolicyState connect Client
     PolicyWorker WeightReceiver pull_weights
-    Plan Batch ReplayBatch ActorCritic SlidingWindows WholeEpisodes vtrace common_error
+    Plan Batch ReplayBatch ActorCritic SlidingWindows WholeEpisodes vtrace estimate_advantages
     AsyncRLError CheckpointError EnvError EpisodeError LearnerError ObservationError
     OverloadedError PolicyError ProcessError SettingsError UnavailableError UsageError
 """

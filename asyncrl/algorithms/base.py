@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from asyncrl.algorithms.returns import common_error, vtrace
 from asyncrl.algorithms.schedule import Schedule, require_rate
 from asyncrl.algorithms.views import SlidingWindows, Transform, require_transform
 from asyncrl.envs.spaces import Spaces
@@ -98,18 +97,6 @@ class PolicyGradient:
         fits = max(steps // envs, 1)
         power_of_two = 1 << (fits.bit_length() - 1)  # so that scaling seldom changes it
         return self.rollout_length or min(max(power_of_two, 32 if model.memory else 8), 128)
-
-    def _estimate(
-        self, network: ActorCritic, batch: Batch, value: Tensor, ratios: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Scaled advantages, and returns in the reward's units, from the critic's outputs."""
-        values, last_values = network.critic.denormalize(value), network.last_values(batch)
-        shift = common_error(batch, values, last_values, ratios, self.gamma)
-        network.critic.shift(shift)
-        advantages, returns = vtrace(
-            batch, values + shift, last_values + shift, ratios, self.gamma, self.gae_lambda
-        )
-        return network.advantage_scaler.forward(advantages, batch.sampled), returns
 
     def _rates(self, batch: Batch) -> tuple[float | None, float | None]:
         rates = self.learning_rate, self.critic_learning_rate

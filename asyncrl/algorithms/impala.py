@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from asyncrl.algorithms.base import Plan, PolicyGradient
+from asyncrl.algorithms.returns import estimate_advantages
 from asyncrl.algorithms.schedule import Schedule
 from asyncrl.models.batch import Batch
 from asyncrl.models.config import Model
@@ -34,7 +35,9 @@ class IMPALA(PolicyGradient):
         network.observe(batch)
         log_prob, entropy, value = network.score(batch)
         staleness = batch.ratios(log_prob.detach())
-        advantages, returns = self._estimate(network, batch, value.detach(), staleness)
+        advantages, returns = estimate_advantages(
+            network, batch, value, staleness, self.gamma, self.gae_lambda
+        )
         advantages *= staleness.clamp(max=1)
 
         policy_loss = -(advantages * log_prob).mean()

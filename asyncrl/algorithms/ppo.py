@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from asyncrl.algorithms.base import Plan, PolicyGradient
+from asyncrl.algorithms.returns import estimate_advantages
 from asyncrl.algorithms.schedule import Schedule, require_rate
 from asyncrl.errors import SettingsError, require_int
 from asyncrl.models.batch import Batch
@@ -64,7 +65,9 @@ class PPO(PolicyGradient):
         network.observe(batch)
         anchor = network.assess(batch)
         staleness = batch.ratios(anchor.log_prob)
-        advantages, returns = self._estimate(network, batch, anchor.value, staleness)
+        advantages, returns = estimate_advantages(
+            network, batch, anchor.value, staleness, self.gamma, self.gae_lambda
+        )
         network.critic.adapt(returns)
         targets = network.critic.normalize(returns)
         advantages *= staleness.clamp(max=MAX_IMPORTANCE_WEIGHT)

@@ -1,4 +1,4 @@
-"""Return and advantage maths, as pure functions of tensors laid out like `Batch`."""
+"""Returns and advantages, of tensors that are laid out like `Batch`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,28 @@ from asyncrl.models.batch import Batch
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from asyncrl.models.actor_critic import ActorCritic
+
 STANDARD_ERRORS = 3  # within which a batch's mean error may be luck
+
+
+def estimate_advantages(
+    network: ActorCritic,
+    batch: Batch,
+    value: Tensor,  # [n], normalised, as the critic gives it
+    ratios: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> tuple[Tensor, Tensor]:
+    """Scaled advantages, and returns in the reward's units. It first levels the critic's values."""
+    values, ratios = network.critic.denormalize(value.detach()), ratios.detach()
+    last_values = network.last_values(batch)
+    shift = common_error(batch, values, last_values, ratios, gamma)
+    network.critic.shift(shift)
+    advantages, returns = vtrace(
+        batch, values + shift, last_values + shift, ratios, gamma, gae_lambda
+    )
+    return network.advantage_scaler.forward(advantages, batch.sampled), returns
 
 
 def discounted_sums(terms: Tensor, factors: Tensor, longest: int) -> Tensor:

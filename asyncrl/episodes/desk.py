@@ -77,19 +77,13 @@ class Desk:
         """The batch that decided, and this decision's row in it."""
         self.require_open()
         story.touch()
-        if story.is_deciding:
-            raise EpisodeError(f"{story.name} is in a call of act already; await that first")
         if MASK in fields and story.terms.record and not self.layout.spaces.masked:
             raise ObservationError(
                 f"this trainer records no {MASK}; give it asyncrl.Spaces(..., masked=True)"
             )
         row = self.layout.pack(self.layout.complete(self._with_state(story, fields)))
-        story.is_deciding = True
-        try:
+        with story.deciding():
             rows, span = await self.policy.ask(fields, not deterministic)
-        finally:
-            story.is_deciding = False
-            story.renew()
         self.require_open()
         story.touch()
         mine = span.start

@@ -16,9 +16,7 @@ class LocalEpisode(Episode):
 
     @property
     def active(self) -> bool:
-        story, desk = self._story, self._desk
-        is_in_time = story.is_deciding or desk.books.now < story.expires
-        return story.ending is None and is_in_time and not desk.is_closed
+        return self._story.is_active and not self._desk.is_closed
 
     @property
     def context(self) -> EpisodeContext | None:

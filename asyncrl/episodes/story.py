@@ -3,6 +3,8 @@
 import asyncio
 import math
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
@@ -47,7 +49,6 @@ class Story:
         self.expires = books.now + terms.ttl
         self.context: EpisodeContext | None = None
         self.state: Array | None = None  # recurrent, for the next decision
-        self.is_deciding = False
         self.held: deque[Step] = deque()  # those that are recorded
         self.unsettled: dict[int, Step] = {}  # by index, oldest first
         self.unrecorded = -1  # the index of the last earlier decision that nothing is kept of
@@ -56,6 +57,7 @@ class Story:
         self.is_scored = False  # whether its return counts
         self.is_awaited = False  # the learner has some of it, and hasn't been told that is all
         self._books = books
+        self._is_deciding = False
         self._ready = 0  # how many of `held` may go
         self._cut_at = self._alarm_at = math.inf
         self._alarm: asyncio.TimerHandle | None = None
@@ -70,15 +72,28 @@ class Story:
         step = self.context and self.unsettled.get(self.context.step)
         return step if step and step.reached is None else None
 
+    @property
+    def is_active(self) -> bool:
+        return self.ending is None and (self._is_deciding or self._books.now < self.expires)
+
     def touch(self) -> None:
         """Begin a call that needs it to be active."""
         self.catch_up()
         if self.ending is not None:
             raise EpisodeError(f"{self.name} {self.ending}; start a new one")
-        self.renew()
+        self._renew()
 
-    def renew(self) -> None:
-        self.expires = self._books.now + self.terms.ttl
+    @contextmanager
+    def deciding(self) -> Iterator[None]:
+        """The application is waiting for us, and not the reverse, so it can't expire meanwhile."""
+        if self._is_deciding:
+            raise EpisodeError(f"{self.name} is in a call of act already; await that first")
+        self._is_deciding = True
+        try:
+            yield
+        finally:
+            self._is_deciding = False
+            self._renew()
 
     def register(self) -> None:
         """Let calls find it."""
@@ -128,7 +143,7 @@ class Story:
             )
         step.reward, step.is_paid = (step.reward or 0.0) + reward, final
         self.total += reward
-        self.renew()
+        self._renew()
         self._settle(step)
         self.review()
 
@@ -198,8 +213,8 @@ class Story:
         if now < self._alarm_at:
             return
         self.silence()
-        if self.is_deciding:  # the application is waiting for us, and not the reverse
-            self.renew()
+        if self._is_deciding:
+            self._renew()
         if now >= self.expires:
             self.leave(f"expired after {self.terms.ttl:g} s without a call")
         for step in list(takewhile(lambda step: now >= step.due, self.unsettled.values())):
@@ -243,6 +258,9 @@ class Story:
         if self._alarm is not None:
             self._alarm.cancel()
         self._alarm, self._alarm_at = None, math.inf
+
+    def _renew(self) -> None:
+        self.expires = self._books.now + self.terms.ttl
 
     def _ripen(self) -> None:
         self._books.ripe[self] = None

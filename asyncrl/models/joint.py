@@ -35,7 +35,7 @@ def total(tensor: Tensor) -> Tensor:
 def moments_of(rows: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The count, mean and variance of all learners' counted rows. Of none, they are 0.
 
-    It overwrites the rows.
+    It overwrites the rows: for wide observations, a copy takes longer than the arithmetic.
     """
     if counted is None:
         count, mean = rows.new_full((), len(rows)), rows.sum(0) / max(len(rows), 1)

@@ -17,7 +17,7 @@ from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 from signal_slot.signal_slot import EventLoopObject
 
-from benchmarks.envs import PONG, batch_for
+from benchmarks.envs import batch_for
 from benchmarks.job import Job
 from benchmarks.mlp import Mlp
 from benchmarks.recorder import Recorder
@@ -27,12 +27,6 @@ ACTOR_LAYERS = ("actor_encoder.", "action_parameterization.")
 NORMALIZER = "obs_normalizer.running_mean_std.running_mean_std.obs."
 NORMALIZER_EPSILON = 1e-5
 NORMALIZER_CLIP = 5.0
-NATURE_CNN = {
-    "encoder_conv_architecture": "convnet_atari",
-    "actor_critic_share_weights": True,
-    "nonlinearity": "relu",
-    "obs_scale": 255,
-}
 
 
 class PackedEnv(gym.Env):
@@ -115,7 +109,6 @@ def make_config(recorder: Recorder) -> Any:
         "use_rnn": False,
         "actor_critic_share_weights": False,
         "nonlinearity": "tanh",
-        **(NATURE_CNN if job.env_id == PONG else {}),
         **job.options,
     }
     argv = [f"--{name}={value}" for name, value in flags.items()]

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from asyncrl import common_error, vtrace
+from asyncrl import vtrace
+from asyncrl.algorithms.returns import common_error
 from tests.batches import batch_of
 
 

@@ -14,13 +14,13 @@ from asyncrl.learning.dealing import deal
 from asyncrl.learning.group import Group
 from asyncrl.learning.joint_trainee import JointTrainee
 from asyncrl.learning.trainee import Trainee
+from asyncrl.models import encoders
 from asyncrl.wire.segments import Segments
 from tests.batches import pack
 
 PLAIN = Spaces(Box(1000, 1001, (3,)), Box(-1, 1, (2,)))
-# The image is too small for the Nature CNN, whose 16-bit rounding would hide a fault.
 NESTED = Spaces(
-    Dict(image=Box(0, 255, (20, 20, 1), np.uint8), items=Sequence(Box(0, 9, (2,)))), Discrete(3)
+    Dict(image=Box(0, 255, (36, 36, 1), np.uint8), items=Sequence(Box(0, 9, (2,)))), Discrete(3)
 )
 WHOLE = PPO(epochs=3, minibatch_size=10_000, entropy_coefficient=0.01)
 
@@ -133,7 +133,9 @@ def check_that_what_ranks_do_alone_is_averaged():
 
 if __name__ == "__main__":
     rank, folder, DEVICE = sys.argv[1:]
+    # In 32 bits throughout, since coarser rounding would hide a fault.
     torch.backends.cudnn.allow_tf32 = False
+    encoders.convolves_in_bfloat16 = lambda device, is_learning: False
     GROUP = Group(Seat(int(rank), 3, f"file://{folder}/meeting", 30, False))
     check_that_dealing_keeps_the_batch_and_evens_it_out()
     check_that_updates_equal_a_lone_learners(config(WHOLE))
