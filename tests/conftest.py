@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -16,6 +17,12 @@ from tests import warm
 from tests.batches import batch_of, pack
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Keep all that the tests import out of full garbage collections, which stall their loops."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -77,13 +77,15 @@ async def test_late_rewards_reach_their_own_decisions(policy):
 
 @pytest.mark.parametrize("how", ["expiry", "leaving"])
 @pytest.mark.parametrize("default", [None, -1])
-async def test_an_episode_without_an_end_keeps_its_steps(policy, how, default):
+async def test_an_episode_without_an_end_keeps_its_steps(policy, how, default, monkeypatch):
     async with bench_for(policy) as bench:
+        monkeypatch.setattr(type(bench.books), "now", bench.books.now)  # so the calls take no time
         async with bench.episode(ttl=0.3, default_reward=default) as episode:
             for step in range(3):
                 await episode.act([0, step])
                 if step < 2:
                     await episode.reward(1)
+            monkeypatch.undo()
             if how == "expiry":
                 await until(lambda: bench.received)  # by its own timer
                 with pytest.raises(EpisodeError, match=r"expired after 0\.3 s"):
