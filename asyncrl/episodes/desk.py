@@ -120,7 +120,7 @@ class Desk:
         """Freeze every episode as it is."""
         self.is_closed = True
         for story in (*self.books.open.values(), *self.books.holding):
-            story.silence()
+            story.alarm.silence()
 
     def require_open(self) -> None:
         if self.is_closed:

@@ -1,6 +1,5 @@
 """One episode's decisions, from when they are made until they go to the learner."""
 
-import asyncio
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from asyncrl.arrays import Array
+from asyncrl.episodes.alarm import Alarm
 from asyncrl.episodes.books import Books
 from asyncrl.episodes.terms import Terms
 from asyncrl.errors import EpisodeError
@@ -46,7 +46,7 @@ class Story:
         self.key = key
         self.terms = terms
         self.ending: str | None = None  # how it stopped being active
-        self.expires = books.now + terms.ttl
+        self.alarm = Alarm()
         self.context: EpisodeContext | None = None
         self.state: Array | None = None  # recurrent, for the next decision
         self.held: deque[Step] = deque()  # those that are recorded
@@ -59,8 +59,8 @@ class Story:
         self._books = books
         self._is_deciding = False
         self._ready = 0  # how many of `held` may go
-        self._cut_at = self._alarm_at = math.inf
-        self._alarm: asyncio.TimerHandle | None = None
+        self._cut_at = math.inf
+        self._renew()
 
     @property
     def name(self) -> str:
@@ -210,9 +210,9 @@ class Story:
     def catch_up(self) -> None:
         """Do what the time that has passed calls for."""
         now = self._books.now
-        if now < self._alarm_at:
+        if now < self.alarm.at:
             return
-        self.silence()
+        self.alarm.silence()
         if self._is_deciding:
             self._renew()
         if now >= self.expires:
@@ -250,14 +250,7 @@ class Story:
             books.under_way.add(self)
         else:
             books.under_way.discard(self)
-        if deadline < self._alarm_at or deadline == math.inf:
-            self.silence()
-            self._set_alarm(deadline)
-
-    def silence(self) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._alarm, self._alarm_at = None, math.inf
+        self.alarm.ring_by(deadline, books.now, self.catch_up)
 
     def _renew(self) -> None:
         self.expires = self._books.now + self.terms.ttl
@@ -265,15 +258,6 @@ class Story:
     def _ripen(self) -> None:
         self._books.ripe[self] = None
         self._books.stirred.set()
-
-    def _set_alarm(self, at: float) -> None:
-        def ring() -> None:
-            self._alarm_at = -math.inf  # a loop's timer may be a little early
-            self.catch_up()
-
-        if at < math.inf:
-            delay = max(at - self._books.now, 0) + 0.001
-            self._alarm_at, self._alarm = at, asyncio.get_running_loop().call_later(delay, ring)
 
     def _complete(self, step: Step, reached: Array, truncated: bool) -> None:
         step.reached, step.truncated = reached, truncated
