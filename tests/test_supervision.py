@@ -213,8 +213,22 @@ async def test_through_kills_and_freezes_no_step_is_trained_on_twice(
     assert versions == sorted(set(versions))
     assert versions[-1] >= 1_000_000
     assert balances(stats)
-    assert 0 <= stats.lost_steps < stats.trained_steps  # a fault just after a snapshot loses none
+    assert stats.lost_steps < stats.trained_steps
     assert not left()
+
+
+@pytest.mark.cold
+async def test_what_a_dead_learner_trained_on_since_its_snapshot_is_counted_as_lost():
+    census, rules = Census(), Supervision(snapshot_interval=1000)
+    async with Trainer(lambda: Counter(census), QUICK, processes=0, supervision=rules) as trainer:
+        training = asyncio.create_task(trainer.run())
+        await until(lambda: trainer.stats().trained_steps > 1000)
+        children()[0][0].kill()
+        await until(lambda: trainer.stats().policy_version >= 1_000_000)
+        trainer.stop()
+        stats = await training
+    assert stats.lost_steps > 1000
+    assert (stats.steps, stats.restarts, balances(stats)) == (census.steps, 1, True)
 
 
 def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):

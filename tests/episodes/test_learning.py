@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -64,8 +63,8 @@ async def test_the_right_action_is_learned_when_the_other_ones_good_news_comes_f
         await episode.reward(reward)
 
     async def visit(rng):
-        episode = await trainer.start_episode(ttl=1.5, default_reward=0, reward_wait=wait)
-        with suppress(asyncrl.EpisodeError):  # it rightly expires if this process is held up
+        episode = await trainer.start_episode(default_reward=0, **terms)
+        try:
             action = await episode.act([0, 0])
             reward = 1 if action == 1 else 3 * (action == 0 and rng.random() < 0.2)
             if reward == 3 or (reward and trap == "leaving"):
@@ -74,9 +73,12 @@ async def test_the_right_action_is_learned_when_the_other_ones_good_news_comes_f
             elif trap == "delay":
                 await episode.end()
                 late.add(loop.create_task(pay(episode, reward)))
+        except asyncrl.EpisodeError as error:
+            if "expired after 1.5 s" not in str(error):  # as it should if this process is held up
+                raise
         await asyncio.sleep(0.005)
 
-    wait = 60 if trap == "delay" else None
+    terms = {"reward_wait": 60} if trap == "delay" else {"ttl": 1.5}
     algorithm = PPO(batch_size=256, learning_rate=0.003)
     async with Trainer(PAIR, algorithm, seed=0) as trainer:
         stats = await with_traffic(trainer.run(steps=8000), visit, 16)

@@ -135,7 +135,7 @@ if __name__ == "__main__":
     rank, folder, DEVICE = sys.argv[1:]
     # In 32 bits throughout, since coarser rounding would hide a fault.
     torch.backends.cudnn.allow_tf32 = False
-    encoders.convolves_in_bfloat16 = lambda device, is_learning: False
+    encoders.convolves_in_bfloat16 = lambda *_: False
     GROUP = Group(Seat(int(rank), 3, f"file://{folder}/meeting", 30, False))
     check_that_dealing_keeps_the_batch_and_evens_it_out()
     check_that_updates_equal_a_lone_learners(config(WHOLE))

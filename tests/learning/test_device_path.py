@@ -14,6 +14,7 @@ from asyncrl.learning.mirror import Mirror
 from asyncrl.learning.replay import Replay
 from asyncrl.learning.replayer import Replayer
 from asyncrl.learning.trainee import Trainee
+from asyncrl.models import encoders
 from asyncrl.models.graphs import Graphs
 from asyncrl.wire.segments import Segments
 from tests.batches import pack
@@ -113,7 +114,7 @@ def batches(config, count):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
 def test_replayed_steps_learn_what_plain_ones_do(name, device, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # so that any CPU computes in 32 bits
+    monkeypatch.setattr(encoders, "convolves_in_bfloat16", lambda *_: device == "cuda")
     states = []
     for is_graphed in (False, True):
         trainee, config = trainee_of(*CASES[name], device)

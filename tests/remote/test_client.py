@@ -4,6 +4,7 @@ import asyncio
 import random
 import signal
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -122,20 +123,22 @@ async def test_a_fallback_answers_until_the_server_does_and_is_never_trained_on(
             assert (await unserved.act([0, 0]), unserved.context.version) == (2, -1)
             await unserved.reward(1)
 
-        async def reconnected():
-            while (await client.action([0, 0])).context.version < 0:
-                pass
+        @asynccontextmanager
+        async def served():
+            async with Server.open(bench.desk, address, None, receipts):
+                while (await client.action([0, 0])).context.version < 0:
+                    pass
+                with mock.patch.object(client._session, "timeout", 60):  # to outlast any pause
+                    yield
 
-        async with Server.open(bench.desk, address, None, receipts):
-            await reconnected()
+        async with served():
             episode = await client.start_episode(default_reward=5)
             for step in range(2):
                 await episode.act([0, step])
                 await episode.reward(1)
         assert (await episode.act([0, 2]), episode.active) == (2, False)
         await episode.reward(7)
-        async with Server.open(bench.desk, address, None, receipts):
-            await reconnected()
+        async with served():
             await episode.act([0, 3])
             assert (episode.context.step, episode.context.version) == (3, 0)
             await until(lambda: not bench.books.open)
