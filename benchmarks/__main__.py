@@ -61,8 +61,12 @@ def main() -> None:
     names = given.names or ["speed", *["gpu"] * (given.device == "cuda")]
     found = []
     for name in dict.fromkeys(part for each in names for part in GROUPS.get(each, [each])):
-        found.append(PARTS[name](options))
-        found[-1].save(given.out, name)
+        findings = PARTS[name](options)
+        if findings.rows or findings.failures:
+            findings.save(given.out, name)
+            found.append(findings)
+    if not found:
+        sys.exit(f"there is no run of {' or '.join(given.libraries)} in {' or '.join(names)}")
     publish(given.out, PARTS)
     print(f"{markdown(found)}\nThe table and the plots are in {given.out}")
     if failures := sum(each.failures for each in found):
