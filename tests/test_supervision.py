@@ -213,7 +213,7 @@ async def test_through_kills_and_freezes_no_step_is_trained_on_twice(
     assert versions == sorted(set(versions))
     assert versions[-1] >= 1_000_000
     assert balances(stats)
-    assert stats.lost_steps < stats.trained_steps
+    assert 0 <= stats.lost_steps < stats.trained_steps  # a fault just after a snapshot loses none
     assert not left()
 
 
